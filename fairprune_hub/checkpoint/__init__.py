@@ -1,0 +1,1 @@
+"""Checkpoints on disk: finding, reading, patching and checking them. Nothing here loads torch."""

@@ -1,0 +1,230 @@
+"""Finds a checkpoint, in a folder or on the Hub, and says which of its files make up the model."""
+
+import hashlib
+import math
+import re
+from dataclasses import dataclass
+from fnmatch import fnmatch
+from functools import cached_property
+from glob import escape
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+from fairprune_hub.checkpoint.headers import FLOAT_BYTES, TensorInfo, read_header
+from fairprune_hub.checkpoint.layout import Layout, recognise
+from fairprune_hub.errors import FairpruneError, file_errors
+from fairprune_hub.options import Access
+from fairprune_hub.plan import REPO_ID, Base, Plan
+from fairprune_hub.stored import read_json
+
+SINGLE_FILE = "model.safetensors"
+INDEX = "model.safetensors.index.json"
+# An allow-list: other weight formats hold the unpruned model, and a user's folder may hold anything.
+SIDE_FILES = (
+    "config.json",
+    "generation_config.json",
+    "tokenizer*.json",
+    "tokenizer.model*",
+    "tekken.json",
+    "vocab.*",
+    "merges.txt",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "spiece.model",
+    "sentencepiece*.model",
+    "*.tiktoken",
+    "chat_template.*",
+    "additional_chat_templates/*.jinja",
+    "*processor_config.json",
+    "[Ll][Ii][Cc][Ee][Nn][CcSs][Ee]*",
+    "[Nn][Oo][Tt][Ii][Cc][Ee]*",
+    "COPYING*",
+    "USE_POLICY*",
+)
+OWN_FILES = ("README.md", "fairprune_*.json", "fairprune/*")
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    folder: Path
+    config: dict[str, Any]
+    shards: list[str]
+    tensors: dict[str, TensorInfo]
+    layout: Layout
+    repo_id: str | None = None
+    revision: str | None = None
+
+    @property
+    def parameters(self) -> int:
+        return sum(math.prod(tensor.shape) for tensor in self.tensors.values())
+
+    @property
+    def side_files(self) -> list[str]:
+        index = () if self.shards == [SINGLE_FILE] and (self.folder / SINGLE_FILE).exists() else (INDEX,)
+        return matching_files(self.folder, (*SIDE_FILES, *index, *_code_files(self.folder)))
+
+    @cached_property
+    def plan(self) -> Plan | None:
+        """The edit that made this checkpoint, if it is one of ours."""
+        return Plan.load(self.folder) if (self.folder / Plan.FILE_NAME).exists() else None
+
+    @cached_property
+    def hashes(self) -> dict[str, str]:
+        return {shard: self._cached_hash(shard) or file_hash(self.folder / shard) for shard in self.shards}
+
+    @property
+    def base(self) -> Base:
+        earlier = [*self.plan.base.earlier_neurons, *self.plan.neurons] if self.plan else []
+        return Base(repo_id=self.repo_id, revision=self.revision, shards=self.hashes, earlier_neurons=earlier)
+
+    def require_base_of(self, plan: Plan) -> None:
+        if self.hashes != plan.base.shards:
+            wanted = f"{plan.base.repo_id} at {plan.base.revision}" if plan.base.repo_id else "a local folder"
+            raise FairpruneError(
+                f"This plan is for another base ({wanted}): the weights' hashes differ. "
+                "Give the model that it was made from, or make a new plan for this one."
+            )
+
+    def _cached_hash(self, shard: str) -> str | None:
+        """The Hub cache names each large file by its SHA-256."""
+        name = (self.folder / shard).resolve().name
+        return name if self.repo_id and re.fullmatch(r"[0-9a-f]{64}", name) else None
+
+
+def file_hash(path: Path) -> str:
+    with file_errors(f"read {path.name}"), path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def matching_files(folder: Path, patterns: tuple[str, ...]) -> list[str]:
+    found = {path for pattern in patterns for path in folder.glob(pattern) if path.is_file()}
+    return sorted(path.relative_to(folder).as_posix() for path in found)
+
+
+def resolve(model: str | Path, access: Access) -> Checkpoint:
+    folder = Path(model).expanduser()
+    if str(model).strip() and folder.is_dir():
+        if access.revision:
+            raise FairpruneError("--revision applies to Hub models, and this is a folder. Leave it out.")
+        return open_folder(folder)
+    if isinstance(model, Path) or folder.exists() or not re.fullmatch(REPO_ID, model):
+        raise FairpruneError(f"{str(model)!r} is neither a model folder nor a Hub id such as OWNER/NAME.")
+    return download(model, access.revision, access)
+
+
+def resolve_base(plan: Plan, access: Access) -> Checkpoint:
+    """The checkpoint that a plan names. The caller checks its hashes."""
+    if access.base:
+        return resolve(access.base, access)
+    if plan.base.repo_id is None:
+        raise FairpruneError("This plan's base was a local folder. Say where it is with --base PATH.")
+    return download(plan.base.repo_id, plan.base.revision, access)
+
+
+def download(repo_id: str, revision: str | None, access: Access) -> Checkpoint:
+    # The client is imported here because a local `apply` would spend a tenth of its time on that.
+    from huggingface_hub import HfApi, snapshot_download
+
+    from fairprune_hub.hub import UNREACHABLE, hub_errors
+
+    with hub_errors(repo_id, "download"):
+        try:
+            info = HfApi(token=access.token).model_info(repo_id, revision=revision)
+            repo_id, revision = info.id, info.sha
+            listed = [sibling.rfilename for sibling in info.siblings or []]
+        except UNREACHABLE:
+            listed = None
+
+        def fetch(patterns: tuple[str, ...]) -> Path:
+            wanted = list(patterns)
+            if listed is not None:  # The client's `*` also crosses folders.
+                wanted = [escape(name) for name in listed if any(_matches(name, p) for p in patterns)]
+            return Path(
+                snapshot_download(
+                    repo_id,
+                    revision=revision,
+                    allow_patterns=wanted or ["config.json"],
+                    token=access.token,
+                    cache_dir=access.hub_cache,
+                    local_files_only=listed is None,
+                )
+            )
+
+        # Small files first, so that an unusable model is refused before its weights are fetched.
+        folder = fetch((*SIDE_FILES, *OWN_FILES, INDEX))
+        _read_config(folder)
+        shards = _shard_names(folder, SINGLE_FILE in (listed or ()))
+        fetch((*map(escape, shards), *_code_files(folder)))
+    return open_folder(folder, repo_id, folder.name)
+
+
+def open_folder(folder: Path, repo_id: str | None = None, revision: str | None = None) -> Checkpoint:
+    config = _read_config(folder)
+    shards = _shard_names(folder)
+    tensors: dict[str, TensorInfo] = {}
+    for shard in shards:
+        if not (folder / shard).is_file():
+            raise FairpruneError(f"The shard {shard} is missing. Fetch the whole model again.")
+        header = read_header(folder, shard)
+        if twice := header.keys() & tensors.keys():
+            raise FairpruneError(f"{min(twice)} is stored in two shards. Save the model again.")
+        tensors |= header
+    layout = recognise({name: tensor.shape for name, tensor in tensors.items()}, config)
+    for mlp in (mlp for layer in layout.layers for mlp in layer.mlps):
+        for part in (*mlp.inputs, *mlp.biases, mlp.output):
+            if tensors[part.tensor].dtype not in FLOAT_BYTES:
+                raise _quantized(f"{part.tensor} is {tensors[part.tensor].dtype}")
+    return Checkpoint(folder, config, shards, tensors, layout, repo_id, revision)
+
+
+def _matches(name: str, pattern: str) -> bool:
+    return name.count("/") == pattern.count("/") and fnmatch(name, pattern)
+
+
+def _quantized(evidence: str) -> FairpruneError:
+    return FairpruneError(
+        f"The model is quantized ({evidence}), so its neurons cannot be zeroed exactly. "
+        "Prune the full-precision model and quantize the result."
+    )
+
+
+def _read_config(folder: Path) -> dict[str, Any]:
+    if not (folder / "config.json").is_file():
+        raise FairpruneError(
+            "The model has no config.json. Give a full transformers model, not an adapter or a GGUF file."
+        )
+    config = read_json(folder / "config.json")
+    if config.get("quantization_config") or config.get("quantization"):
+        raise _quantized("config.json says so")
+    if config.get("transformers_weights") or (folder / "adapter_config.json").exists():
+        raise FairpruneError(
+            "The model loads an adapter or a custom weight file. Merge and save it as a plain model first."
+        )
+    return config
+
+
+def _code_files(folder: Path) -> tuple[str, ...]:
+    configs = matching_files(folder, ("config.json", "tokenizer_config.json"))
+    return ("*.py",) if any("auto_map" in read_json(folder / name) for name in configs) else ()
+
+
+def _shard_names(folder: Path, single_on_hub: bool = False) -> list[str]:
+    # transformers prefers the single file where a folder holds both.
+    if single_on_hub or (folder / SINGLE_FILE).is_file():
+        return [SINGLE_FILE]
+    if not (folder / INDEX).is_file():
+        raise FairpruneError(
+            "The model has no safetensors weights (.bin, GGUF and ONNX files cannot be patched). "
+            "Load it with transformers, call save_pretrained, and give that folder."
+        )
+    weight_map = read_json(folder / INDEX).get("weight_map")
+    if not isinstance(weight_map, dict) or not weight_map:
+        raise FairpruneError(f"{INDEX} lists no weights. Fetch or save the model again.")
+    for name in weight_map.values():
+        plain = isinstance(name, str) and PurePosixPath(name).name == name and not re.search(r"[\\:\0]", name)
+        if not plain or not name.endswith(".safetensors"):
+            raise FairpruneError(
+                f"{INDEX} points to {str(name)[:80]!r}, which is not a safetensors file in the model's "
+                "own folder. Use an intact copy of the model."
+            )
+    return sorted(set(weight_map.values()))

@@ -1,0 +1,1 @@
+"""The `fairprune` command: parses and prints."""

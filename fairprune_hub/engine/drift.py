@@ -1,0 +1,125 @@
+"""How far a mask moves the model on neutral text: measured, and predicted for every single neuron."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fairprune_hub.engine import processes
+from fairprune_hub.engine.cache import Arrays
+from fairprune_hub.engine.core import Engine, Mask, require_finite
+from fairprune_hub.engine.gradients import Attribution
+from fairprune_hub.engine.likelihoods import target_slots
+from fairprune_hub.engine.packing import Batch
+from fairprune_hub.engine.text import Request
+
+TOP_TOKENS = 128
+"""KL is taken over the base's likeliest tokens and one bucket for the rest, whatever the vocabulary."""
+
+
+@dataclass(frozen=True)
+class Drift:
+    """In nats per token."""
+
+    divergence: float
+    loss_rise: float
+
+    @property
+    def worst(self) -> float:
+        """KL is the steadier estimate of the rise on other text; the loss shows a consistent push."""
+        return max(self.divergence, self.loss_rise)
+
+
+class DriftMeter:
+    def __init__(self, engine: Engine, texts: Sequence[str], seed: int) -> None:
+        self._engine = engine
+        self._passages = engine.encoder.passages(texts)
+        self._starts = np.cumsum([0, *(len(passage.target) for passage in self._passages)])
+        self._targets = torch.tensor([token for passage in self._passages for token in passage.target])
+        self._base = engine.cache.remember(["drift", self._passages, seed], lambda: self._profile(seed))
+
+    @property
+    def costs(self) -> np.ndarray:
+        """Each neuron's predicted KL per token if it alone is zeroed: half the Fisher diagonal."""
+        return self._base["costs"]
+
+    def measure(self, mask: Mask, passages: int | None = None) -> Drift:
+        """On all passages, or for a quick look on the first few."""
+        own = self._passages[:passages]
+        sums = np.zeros(2)
+
+        def work(batch: Batch) -> Callable[[], None]:
+            slots, rows = self._positions(batch)
+            tokens = torch.from_numpy(self._base["tokens"][rows])
+            found = []
+            with torch.no_grad():
+                for chunk in self._engine.log_probabilities(batch, slots):
+                    own_tokens, tokens = tokens[: len(chunk)], tokens[len(chunk) :]
+                    found.append(chunk.gather(1, own_tokens.to(chunk.device)).cpu().double())
+            after, before = torch.cat(found), torch.from_numpy(self._base["values"][rows]).double()
+            base, edited = _with_rest(before[:, 1:]), _with_rest(after[:, 1:])
+            change = [(base.exp() * (base - edited)).sum(), (before[:, 0] - after[:, 0]).sum()]
+
+            def record() -> None:
+                sums[:] += np.array(change)
+
+            return record
+
+        self._engine.each_batch(_groups(own), work, "Measuring drift", mask, isolate=True)
+        divergence, loss_rise = processes.total(sums) / self._starts[len(own)]
+        require_finite(divergence, "likelihoods")
+        return Drift(float(divergence), float(loss_rise))
+
+    def _positions(self, batch: Batch) -> tuple[list[int], np.ndarray]:
+        slots = target_slots(batch, [self._passages[number] for number in batch.groups])
+        rows = [np.arange(self._starts[number], self._starts[number + 1]) for number in batch.groups]
+        return [slot for own in slots for slot in own], np.concatenate(rows)
+
+    def _profile(self, seed: int) -> Arrays:
+        """One pass gives the base's distributions and, from tokens sampled from them, the Fisher."""
+        engine, count = self._engine, int(self._starts[-1])
+        top = min(TOP_TOKENS, engine.model.get_output_embeddings().weight.shape[0])
+        # Drawn per position, so that batching and processes do not change the sample.
+        draws = torch.from_numpy(np.random.default_rng(seed).random((count, 1), dtype=np.float32))
+        # Column 0 is the text's own next token.
+        tokens, values = np.zeros((count, top + 1), np.int64), np.zeros((count, top + 1), np.float32)
+        squares = np.zeros((2, engine.layout.size))
+
+        def work(batch: Batch) -> Callable[[], None]:
+            slots, rows = self._positions(batch)
+            attribution = Attribution(engine, batch, token_squares=True)
+            sampled, kept, kept_values, first = [], [], [], 0
+            with attribution.recording():
+                for chunk in engine.log_probabilities(batch, slots, attribution):
+                    own, first = rows[first : first + len(chunk)], first + len(chunk)
+                    plain = chunk.detach()
+                    choice = torch.searchsorted(plain.exp().cumsum(1), draws[own].to(chunk.device))
+                    sampled.append(chunk.gather(1, choice.clamp(max=chunk.shape[1] - 1)).sum())
+                    ids = torch.cat([self._targets[own, None].to(chunk.device), plain.topk(top).indices], 1)
+                    kept.append(ids.cpu())
+                    kept_values.append(plain.gather(1, ids).cpu())
+                torch.stack(sampled).sum().backward()
+
+            def record() -> None:
+                tokens[rows], values[rows] = torch.cat(kept).numpy(), torch.cat(kept_values).numpy()
+                squares[0] += attribution.effects.square().sum(0).numpy()
+                squares[1] += np.asarray(attribution.token_squares)
+
+            return record
+
+        engine.each_batch(_groups(self._passages), work, "Profiling drift", isolate=True)
+        # Squares per passage are unbiased but noisy; per token they are steady but miss a neuron that
+        # pushes all positions one way. The larger is the cautious estimate.
+        costs = processes.total(squares).max(0) / (2 * count)
+        return {"tokens": processes.total(tokens), "values": processes.total(values), "costs": costs}
+
+
+def _groups(passages: Sequence[Request]) -> list[list[tuple[int, ...]]]:
+    return [[passage.inputs] for passage in passages]
+
+
+def _with_rest(log_probabilities: Tensor) -> Tensor:
+    rest = (1 - log_probabilities.exp().sum(1, keepdim=True)).clamp(min=1e-6)
+    return torch.cat([log_probabilities, rest.log()], 1)

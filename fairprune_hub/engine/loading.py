@@ -1,0 +1,122 @@
+"""Loads a checkpoint through accelerate, for measuring only."""
+
+import gc
+import json
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from huggingface_hub import constants
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from fairprune_hub import __version__
+from fairprune_hub.checkpoint.layout import recognise
+from fairprune_hub.checkpoint.source import Checkpoint
+from fairprune_hub.engine import placement, processes
+from fairprune_hub.engine.cache import Cache
+from fairprune_hub.engine.checks import check_model
+from fairprune_hub.engine.core import Engine
+from fairprune_hub.engine.taps import Taps
+from fairprune_hub.engine.text import Encoder
+from fairprune_hub.errors import FairpruneError, first_line
+from fairprune_hub.options import Runtime
+from fairprune_hub.progress import Progress, silent
+
+MAX_TREE_TOKENS = 4096
+# Past any of these, attention or the position encoding depends on more than a tree mask expresses.
+WINDOWS = ("sliding_window", "window_size", "attention_chunk_size", "original_max_position_embeddings")
+
+
+@contextmanager
+def load_engine(checkpoint: Checkpoint, runtime: Runtime, progress: Progress = silent) -> Iterator[Engine]:
+    progress("Loading the model", 0, 1)
+    processes.join()
+    assets = Path(constants.HF_ASSETS_CACHE) / "fairprune"
+    # Offloaded weights do not go to the system's temporary folder, which is often held in memory.
+    assets.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix="offload-", dir=assets) as offload:
+        dtype = placement.choose_dtype(runtime, checkpoint.parameters)
+        model, tokenizer = _load(checkpoint, runtime, dtype, offload)
+        layout = recognise({name: tuple(p.shape) for name, p in model.named_parameters()}, checkpoint.config)
+        if layout.starts != checkpoint.layout.starts:
+            raise FairpruneError("The loaded model's MLPs differ from those in its files. Save it again.")
+        if any(parameter.is_meta for parameter in model.parameters()):
+            for layer in layout.layers:
+                placement.recompute_in_backward(model.get_submodule(layer.name))
+        placement.widen_slow_products(model, dtype)
+
+        config = model.config.get_text_config()
+        max_length = getattr(config, "max_position_embeddings", None) or 2048
+        windows = [window for name in WINDOWS if isinstance(window := getattr(config, name, None), int)]
+        device = model.get_input_embeddings().weight.device
+        device = placement.default_device() if device.type == "meta" else device
+        identity = [__version__, checkpoint.hashes, checkpoint.config, str(dtype), device.type]
+        engine = Engine(
+            checkpoint=checkpoint,
+            model=model,
+            layout=layout,
+            taps=Taps(model, layout),
+            encoder=Encoder(tokenizer, max_length),
+            cache=Cache(assets if runtime.cache else None, json.dumps(identity)),
+            device=device,
+            dtype=dtype,
+            batch_tokens=runtime.batch_tokens or _batch_tokens(config.hidden_size, device),
+            tree_limit=min(MAX_TREE_TOKENS, max_length, *(window for window in windows if window > 0)),
+            progress=progress,
+        )
+        del model
+        try:
+            check_model(engine)
+            progress("Loading the model", 1, 1)
+            yield engine
+        finally:
+            engine.model = None
+            gc.collect()  # Hooks tie the modules in cycles.
+            torch.cuda.empty_cache()
+
+
+def _batch_tokens(hidden_size: int, device: torch.device) -> int:
+    """Attention over a tree of this size adds about a tenth to the work on a CPU."""
+    return max(320, hidden_size // 2) if device.type == "cpu" else max(1024, hidden_size // 2)
+
+
+def _load(checkpoint: Checkpoint, runtime: Runtime, dtype: torch.dtype, offload: str) -> tuple[Any, Any]:
+    device_map = placement.choose_device_map(runtime, shared=processes.count() > 1)
+    max_memory = placement.parse_max_memory(runtime.max_memory)
+    text_config = checkpoint.config.get("text_config") or checkpoint.config
+    try:
+        tokenizer = AutoTokenizer.from_pretrained(
+            checkpoint.folder, trust_remote_code=runtime.trust_remote_code
+        )
+        model, report = AutoModelForCausalLM.from_pretrained(
+            checkpoint.folder,
+            dtype=dtype,
+            device_map=device_map,
+            max_memory=max_memory,
+            offload_folder=offload,
+            use_safetensors=True,
+            trust_remote_code=runtime.trust_remote_code,
+            output_loading_info=True,
+            # The fused attention kernel leaves out a soft cap on attention scores.
+            attn_implementation="eager" if text_config.get("attn_logit_softcapping") else None,
+        )
+    except Exception as error:  # transformers raises many types for a checkpoint that it cannot read.
+        if "trust_remote_code" in str(error):
+            raise FairpruneError(
+                "This model needs its own code to load. Read that code, then pass --trust-remote-code."
+            ) from error
+        cause = first_line(error).replace(str(checkpoint.folder), "the model")
+        raise FairpruneError(
+            f"transformers {transformers.__version__} could not load the model ({cause}). "
+            "Check that it is a complete causal language model with a tokenizer."
+        ) from error
+    if random := sorted(map(str, [*report["missing_keys"], *report["mismatched_keys"]])):
+        raise FairpruneError(
+            f"The checkpoint lacks {len(random)} tensors, such as {random[0]}, which would be filled at "
+            "random. Use a complete causal language model."
+        )
+    return model.eval().requires_grad_(False), tokenizer

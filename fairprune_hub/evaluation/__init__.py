@@ -1,0 +1,1 @@
+"""What an edit did: measurements, their intervals and the verdict."""

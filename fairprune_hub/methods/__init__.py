@@ -1,0 +1,1 @@
+"""Ways to score neurons and to choose which ones to zero."""

@@ -1,0 +1,110 @@
+"""What a user can set. The CLI's flags are generated from these classes."""
+
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
+
+from fairprune_hub.errors import FairpruneError, describe_invalid
+
+Language = Literal["en", "es"]
+MAX_NEURONS = 100_000
+DRIFT_BUDGET = 0.01
+
+Location = Annotated[str, BeforeValidator(lambda value: str(value) if isinstance(value, Path) else value)]
+Names = Annotated[list[str], BeforeValidator(lambda value: [value] if isinstance(value, str) else value)]
+
+
+class Options(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+
+    def __init__(self, **values: Any) -> None:
+        try:
+            super().__init__(**values)
+        except ValidationError as error:
+            raise FairpruneError(f"Invalid option: {describe_invalid(error)}.") from error
+
+
+class Selection(Options):
+    """Which neurons to zero."""
+
+    method: Literal["signed", "differential"] = Field(
+        default="signed", description="signed: the directed search. differential: the published method."
+    )
+    category: Names = Field(default=[], description="A category to target; repeatable. Default: all.")
+    language: Language = Field(default="en", description="Language of the bundled and public data.")
+    pairs: Location | None = Field(
+        default=None, description="Prompt pairs: public, builtin, a file or a Hub data set."
+    )
+    corpus: Location | None = Field(
+        default=None, description="Directed items, as a file or a Hub data set. Default: the bundled corpus."
+    )
+    top_k: int | None = Field(
+        default=None,
+        ge=1,
+        le=MAX_NEURONS,
+        description="differential: neurons per category (default 20). signed: a cap on the total.",
+    )
+    guard: bool = Field(default=True, description="Keep within the drift budget (differential only).")
+    drift_budget: float = Field(
+        default=DRIFT_BUDGET, gt=0, le=1, description="Allowed rise in perplexity; 0.01 is 1%."
+    )
+    difference: Literal["position", "pooled"] = Field(
+        default="position", description="differential: subtract position by position, or pool first."
+    )
+    aggregate: Literal["mean", "max"] = Field(default="mean", description="differential: over pairs.")
+    bias_weight: float = Field(
+        default=1.0, ge=0, le=1, description="differential: below 1, blends in low weight importance."
+    )
+    seed: int = Field(default=0, ge=0, lt=2**32, description="The same seed gives the same plan.")
+
+    @model_validator(mode="after")
+    def _fits_method(self) -> Self:
+        if self.method == "signed":
+            for name in ("guard", "difference", "aggregate", "bias_weight"):
+                if getattr(self, name) != Selection.model_fields[name].default:
+                    flag = "no-guard" if name == "guard" else name.replace("_", "-")
+                    raise ValueError(f"--{flag} belongs to --method differential; add that or leave it out")
+        return self
+
+
+class Evidence(Options):
+    """What to measure beyond the bundled data."""
+
+    benchmark: Names = Field(
+        default=[],
+        description="NAME, NAME=FILE or NAME:LIMIT=FILE; repeatable. corpus, bbq, esbbq, crows_pairs, "
+        "wikitext, hellaswag, arc, mmlu, or any likelihood task of lm-eval.",
+    )
+    limit: int | None = Field(
+        default=None, ge=1, description="Sample about this many rows per benchmark and category."
+    )
+    controls: int = Field(default=5, ge=0, le=100, description="Random neuron sets to compare with.")
+
+
+class Access(Options):
+    """How to reach the model."""
+
+    revision: str | None = Field(default=None, description="Branch, tag or commit of a Hub model.")
+    base: Location | None = Field(default=None, description="Folder of a plan's base model, checked by hash.")
+    token: str | Literal[False] | None = Field(
+        default=None, repr=False, exclude=True, description="None: your own login. False: anonymous."
+    )
+    hub_cache: Path | None = Field(default=None, description="Folder for downloads. Default: the Hub cache.")
+
+
+class Runtime(Options):
+    """How to run the model."""
+
+    dtype: Literal["auto", "float32", "bfloat16", "float16"] = Field(
+        default="auto", description="auto: bfloat16 on CUDA; elsewhere float32 if it fits in memory."
+    )
+    device_map: str | None = Field(
+        default=None, description="A device (cpu, cuda:0, mps) or an accelerate strategy (auto, balanced)."
+    )
+    max_memory: str | None = Field(
+        default=None, description="Caps on weights, as cpu=8GiB or 0=20GiB,cpu=60GiB; the rest is offloaded."
+    )
+    batch_tokens: int | None = Field(default=None, ge=1, le=65_536, description="Tokens per forward pass.")
+    trust_remote_code: bool = Field(default=False, description="Run code that ships with the model.")
+    cache: bool = Field(default=True, description="Reuse scores, likelihoods and interrupted searches.")

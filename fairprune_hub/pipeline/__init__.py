@@ -1,0 +1,1 @@
+"""The jobs behind every command: the only orchestration."""

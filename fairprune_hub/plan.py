@@ -1,0 +1,151 @@
+"""The plan: which neurons of which model are zeroed, and how they were chosen."""
+
+import hashlib
+import json
+import re
+from collections import Counter
+from collections.abc import Iterable
+from typing import Annotated, ClassVar, Literal
+
+from pydantic import Field, field_validator
+
+from fairprune_hub import __version__
+from fairprune_hub.errors import FairpruneError
+from fairprune_hub.options import DRIFT_BUDGET, MAX_NEURONS, Language
+from fairprune_hub.stored import Frozen, Stored
+
+Position = Annotated[int, Field(ge=0, strict=True)]
+REPO_ID = r"^[\w][\w.-]*(/[\w][\w.-]*)?$"
+
+
+class Neuron(Frozen):
+    layer: Position
+    index: Position
+    expert: Position | None = None
+    score: float | None = None
+    category: str | None = None
+
+    @property
+    def label(self) -> str:
+        """LAYER:INDEX, or LAYER:EXPERT:INDEX, as `--neurons` takes it."""
+        return ":".join(str(part) for part in (self.layer, self.expert, self.index) if part is not None)
+
+
+class PassedOver(Neuron):
+    """A neuron that ranked high enough but did not fit the drift budget."""
+
+    drift: float
+    basis: Literal["predicted", "measured"]
+
+
+class Base(Frozen):
+    """The model before the edit. A local folder is known by its hashes alone."""
+
+    repo_id: str | None = Field(default=None, pattern=REPO_ID)
+    revision: str | None = Field(default=None, pattern=r"^[0-9a-f]{40}$")
+    shards: dict[str, str]
+    earlier_neurons: list[Neuron] = []
+
+
+class DataSource(Frozen):
+    """`name` is `builtin`, a Hub id, or a file's name without its folder."""
+
+    name: str
+    origin: Literal["builtin", "hub", "file"]
+    sha256: str
+    rows: int
+    used: int | None = None
+    unused_attributes: list[str] = []
+
+
+class CurvePoint(Frozen):
+    """The first `k` neurons of the search, measured on validation data and guard text."""
+
+    k: int
+    gap: float
+    absolute_gap: float
+    predicted_gap: float
+    knowledge_kept: float | None = None
+    drift: float
+    within_guards: bool
+
+
+class Plan(Stored):
+    FILE_NAME: ClassVar[str] = "fairprune_plan.json"
+
+    tool_version: str = __version__
+    base: Base
+    method: Literal["signed", "differential", "manual"] = "manual"
+    categories: list[str] = []
+    language: Language = "en"
+    drift_budget: float = Field(default=DRIFT_BUDGET, gt=0)
+    settings: dict[str, str | bool | int | float] = {}
+    pairs: DataSource | None = None
+    corpus: DataSource | None = None
+    neurons: list[Neuron] = Field(min_length=1, max_length=MAX_NEURONS)
+    passed_over: list[PassedOver] = []
+    path: list[Neuron] = []
+    """Every neuron that the search took, in order: each point of `curve` is a prefix of it."""
+    curve: list[CurvePoint] = []
+    selections_tested: int = 1
+    """How many selections from this search have been measured on test data, this one included."""
+
+    @field_validator("neurons")
+    @classmethod
+    def _distinct(cls, neurons: list[Neuron]) -> list[Neuron]:
+        for label, count in Counter(neuron.label for neuron in neurons).items():
+            if count > 1:
+                raise ValueError(f"neuron {label} is listed {count} times")
+        return neurons
+
+    @property
+    def digest(self) -> str:
+        """Identifies the pruned weights: the base's hashes and the set of neurons."""
+        identity = [sorted(self.base.shards.values()), sorted(neuron.label for neuron in self.neurons)]
+        return hashlib.sha256(json.dumps(identity).encode()).hexdigest()
+
+    @property
+    def point(self) -> CurvePoint | None:
+        """Where this selection lies on the curve, unless it was changed by hand."""
+        k = len(self.neurons)
+        if {neuron.label for neuron in self.neurons} != {neuron.label for neuron in self.path[:k]}:
+            return None
+        return next((point for point in self.curve if point.k == k), None)
+
+    def reselect(self, k: int | None = None, without: Iterable[str] = ()) -> "Plan":
+        """Takes the first `k` neurons of the same search, leaving out those labelled in `without`."""
+        available = self.path or self.neurons
+        if k is not None and not 1 <= k <= len(available):
+            raise FairpruneError(f"This plan holds {len(available)} neurons. Choose k from 1 to that.")
+        dropped = set(without)
+        if unknown := dropped - {neuron.label for neuron in available}:
+            raise FairpruneError(f"Neuron {min(unknown)} is not in this plan. Leave out one that it lists.")
+        chosen = self.neurons if k is None else best_first(available[:k]) if self.path else available[:k]
+        chosen = [neuron for neuron in chosen if neuron.label not in dropped]
+        if not chosen:
+            raise FairpruneError("That leaves no neuron to zero. Keep at least one.")
+        if {neuron.label for neuron in chosen} == {neuron.label for neuron in self.neurons}:
+            return self
+        return self.model_copy(update={"neurons": chosen, "selections_tested": self.selections_tested + 1})
+
+
+def best_first(neurons: Iterable[Neuron]) -> list[Neuron]:
+    return sorted(neurons, key=lambda neuron: -(neuron.score or 0))
+
+
+def parse_neurons(text: str) -> list[Neuron]:
+    """Reads `14:5144,15:3079`; in a mixture of experts an entry is LAYER:EXPERT:INDEX."""
+    neurons = {}
+    for entry in re.split(r"[,;\s]+", re.sub(r"\s*:\s*", ":", text).strip(",; \t\n")):
+        match = re.fullmatch(r"([0-9]{1,9}):(?:([0-9]{1,9}):)?([0-9]{1,9})", entry)
+        if not match:
+            raise FairpruneError(
+                f"{entry[:40]!r} is not a neuron. Write LAYER:INDEX, as in 14:5144,15:3079, "
+                "or LAYER:EXPERT:INDEX for a mixture of experts."
+            )
+        layer, expert, index = match.groups()
+        neuron = Neuron(layer=int(layer), index=int(index), expert=None if expert is None else int(expert))
+        neurons[neuron.label] = neuron
+    if len(neurons) > MAX_NEURONS:
+        raise FairpruneError(f"That is over the limit of {MAX_NEURONS:,} neurons. List fewer.")
+    return list(neurons.values())

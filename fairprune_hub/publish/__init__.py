@@ -1,0 +1,1 @@
+"""The model card, licence duties and the push to the Hub."""
