@@ -10,6 +10,7 @@ from fairprune_hub.errors import FairpruneError, describe_invalid
 Language = Literal["en", "es"]
 MAX_NEURONS = 100_000
 DRIFT_BUDGET = 0.01
+DIFFERENTIAL_ONLY = ("guard", "difference", "aggregate", "bias_weight")
 
 Location = Annotated[str, BeforeValidator(lambda value: str(value) if isinstance(value, Path) else value)]
 Names = Annotated[list[str], BeforeValidator(lambda value: [value] if isinstance(value, str) else value)]
@@ -61,7 +62,7 @@ class Selection(Options):
     @model_validator(mode="after")
     def _fits_method(self) -> Self:
         if self.method == "signed":
-            for name in ("guard", "difference", "aggregate", "bias_weight"):
+            for name in DIFFERENTIAL_ONLY:
                 if getattr(self, name) != Selection.model_fields[name].default:
                     flag = "no-guard" if name == "guard" else name.replace("_", "-")
                     raise ValueError(f"--{flag} belongs to --method differential; add that or leave it out")
@@ -108,3 +109,4 @@ class Runtime(Options):
     batch_tokens: int | None = Field(default=None, ge=1, le=65_536, description="Tokens per forward pass.")
     trust_remote_code: bool = Field(default=False, description="Run code that ships with the model.")
     cache: bool = Field(default=True, description="Reuse scores, likelihoods and interrupted searches.")
+    cache_dir: Path | None = Field(default=None, description="Where those are kept, and offloaded weights.")

@@ -65,6 +65,8 @@ class CurvePoint(Frozen):
     gap: float
     absolute_gap: float
     predicted_gap: float
+    forecast: tuple[float, float]
+    """From search data alone: a held-out mean gap g is expected to become `forecast[0] + forecast[1] * g`."""
     knowledge_kept: float | None = None
     drift: float
     within_guards: bool
@@ -83,6 +85,8 @@ class Plan(Stored):
     pairs: DataSource | None = None
     corpus: DataSource | None = None
     neurons: list[Neuron] = Field(min_length=1, max_length=MAX_NEURONS)
+    suppressors: list[Neuron] = []
+    """From `score` alone: neurons whose zeroing would widen the gap. They are never applied."""
     passed_over: list[PassedOver] = []
     path: list[Neuron] = []
     """Every neuron that the search took, in order: each point of `curve` is a prefix of it."""

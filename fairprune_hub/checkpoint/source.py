@@ -177,6 +177,11 @@ def open_folder(folder: Path, repo_id: str | None = None, revision: str | None =
     return Checkpoint(folder, config, shards, tensors, layout, repo_id, revision)
 
 
+def is_wanted(name: str) -> bool:
+    """Whether a download might fetch this file of a repo."""
+    return any(_matches(name, pattern) for pattern in (*SIDE_FILES, *OWN_FILES, INDEX, "*.safetensors", "*.py"))
+
+
 def _matches(name: str, pattern: str) -> bool:
     return name.count("/") == pattern.count("/") and fnmatch(name, pattern)
 

@@ -13,9 +13,7 @@ import psutil
 from fairprune_hub.errors import FairpruneError, file_errors
 
 
-def check_destination(
-    out: Path, overwrite: bool, marker: str, source: Path | None = None, size: int = 0
-) -> None:
+def check_destination(out: Path, overwrite: bool, marker: str, source: Path | None = None, size: int = 0) -> None:
     """Fails before the long work. Only a folder that holds the file `marker` may be overwritten."""
     with file_errors(f"use {out} as the output folder"):
         target = out.resolve()

@@ -1,7 +1,7 @@
 """Runs forward passes: batching, masks, the LM head, devices and processes."""
 
 from collections.abc import Callable, Collection, Iterator, Sequence
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -49,6 +49,14 @@ class Engine:
     @property
     def dtype_name(self) -> str:
         return str(self.dtype).removeprefix("torch.")
+
+    @contextmanager
+    def reporting(self, progress: Progress) -> Iterator[None]:
+        previous, self.progress = self.progress, progress
+        try:
+            yield
+        finally:
+            self.progress = previous
 
     def each_batch(
         self,
@@ -121,9 +129,7 @@ class Engine:
         with self.model.get_output_embeddings().register_forward_pre_hook(before_head):
             return self.model(**batch.model_inputs(self.device, self.dtype), use_cache=False).logits
 
-    def _smaller(
-        self, groups: Sequence[Group], failed: Batch, pending: list[Batch], isolate: bool
-    ) -> list[Batch]:
+    def _smaller(self, groups: Sequence[Group], failed: Batch, pending: list[Batch], isolate: bool) -> list[Batch]:
         if len(failed.groups) == 1:
             raise FairpruneError(
                 "Out of memory on a single input. Lower --max-memory to offload more weights, "

@@ -38,16 +38,25 @@ class DriftMeter:
         self._passages = engine.encoder.passages(texts)
         self._starts = np.cumsum([0, *(len(passage.target) for passage in self._passages)])
         self._targets = torch.tensor([token for passage in self._passages for token in passage.target])
-        self._base = engine.cache.remember(["drift", self._passages, seed], lambda: self._profile(seed))
+        self._base = engine.cache.remember(["drift profile", self._passages, seed], lambda: self._profile(seed))
 
     @property
     def costs(self) -> np.ndarray:
         """Each neuron's predicted KL per token if it alone is zeroed: half the Fisher diagonal."""
         return self._base["costs"]
 
+    @property
+    def loss_slopes(self) -> np.ndarray:
+        """Each neuron's first-order effect on the loss per token."""
+        return self._base["slopes"]
+
     def measure(self, mask: Mask, passages: int | None = None) -> Drift:
         """On all passages, or for a quick look on the first few."""
         own = self._passages[:passages]
+        key = ["drift", own, sorted(map(int, mask))]
+        return Drift(*self._engine.cache.remember(key, lambda: self._compare(own, mask))["drift"].tolist())
+
+    def _compare(self, own: Sequence[Request], mask: Mask) -> Arrays:
         sums = np.zeros(2)
 
         def work(batch: Batch) -> Callable[[], None]:
@@ -68,9 +77,9 @@ class DriftMeter:
             return record
 
         self._engine.each_batch(_groups(own), work, "Measuring drift", mask, isolate=True)
-        divergence, loss_rise = processes.total(sums) / self._starts[len(own)]
-        require_finite(divergence, "likelihoods")
-        return Drift(float(divergence), float(loss_rise))
+        drift = processes.total(sums) / self._starts[len(own)]
+        require_finite(drift, "likelihoods")
+        return {"drift": drift}
 
     def _positions(self, batch: Batch) -> tuple[list[int], np.ndarray]:
         slots = target_slots(batch, [self._passages[number] for number in batch.groups])
@@ -85,7 +94,7 @@ class DriftMeter:
         draws = torch.from_numpy(np.random.default_rng(seed).random((count, 1), dtype=np.float32))
         # Column 0 is the text's own next token.
         tokens, values = np.zeros((count, top + 1), np.int64), np.zeros((count, top + 1), np.float32)
-        squares = np.zeros((2, engine.layout.size))
+        squares, slopes = np.zeros((2, engine.layout.size)), np.zeros(engine.layout.size)
 
         def work(batch: Batch) -> Callable[[], None]:
             slots, rows = self._positions(batch)
@@ -99,11 +108,15 @@ class DriftMeter:
                     sampled.append(chunk.gather(1, choice.clamp(max=chunk.shape[1] - 1)).sum())
                     ids = torch.cat([self._targets[own, None].to(chunk.device), plain.topk(top).indices], 1)
                     kept.append(ids.cpu())
-                    kept_values.append(plain.gather(1, ids).cpu())
+                    kept_values.append(chunk.gather(1, ids).cpu())
+                found = torch.cat(kept_values)
+                (-found[:, 0].sum()).backward(retain_graph=True)
+                slope = attribution.effects.sum(0).numpy()
                 torch.stack(sampled).sum().backward()
 
             def record() -> None:
-                tokens[rows], values[rows] = torch.cat(kept).numpy(), torch.cat(kept_values).numpy()
+                tokens[rows], values[rows] = torch.cat(kept).numpy(), found.detach().numpy()
+                slopes[:] += slope
                 squares[0] += attribution.effects.square().sum(0).numpy()
                 squares[1] += np.asarray(attribution.token_squares)
 
@@ -113,7 +126,8 @@ class DriftMeter:
         # Squares per passage are unbiased but noisy; per token they are steady but miss a neuron that
         # pushes all positions one way. The larger is the cautious estimate.
         costs = processes.total(squares).max(0) / (2 * count)
-        return {"tokens": processes.total(tokens), "values": processes.total(values), "costs": costs}
+        parts = {"tokens": tokens, "values": values, "slopes": slopes / count}
+        return {name: processes.total(part) for name, part in parts.items()} | {"costs": costs}
 
 
 def _groups(passages: Sequence[Request]) -> list[list[tuple[int, ...]]]:

@@ -64,15 +64,14 @@ def linearise(
     engine: Engine,
     contrasts: Sequence[Contrast],
     mask: Mask = (),
-    columns: np.ndarray | None = None,
     stage: str = "Scoring neurons",
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Each contrast's value, and how zeroing each neuron in `columns` would change it.
+    """Each contrast's value, and how zeroing each neuron would change it.
 
-    The second result is [contrasts, columns], so callers bound one of the two on a large model.
+    The second result is [contrasts, neurons], so callers pass few contrasts at a time on a large model.
     """
     values = np.zeros(len(contrasts))
-    effects = np.zeros((len(contrasts), engine.layout.size if columns is None else len(columns)), np.float32)
+    effects = np.zeros((len(contrasts), engine.layout.size), np.float32)
 
     def work(batch: Batch) -> Callable[[], None]:
         own = [contrasts[number] for number in batch.groups]
@@ -86,7 +85,7 @@ def linearise(
 
         def record() -> None:
             values[batch.groups] = [float(part.sum()) for part in parts]
-            effects[batch.groups] = attribution.effects.numpy()[:, slice(None) if columns is None else columns]
+            effects[batch.groups] = attribution.effects.numpy()
 
         return record
 

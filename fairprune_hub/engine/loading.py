@@ -35,7 +35,7 @@ WINDOWS = ("sliding_window", "window_size", "attention_chunk_size", "original_ma
 def load_engine(checkpoint: Checkpoint, runtime: Runtime, progress: Progress = silent) -> Iterator[Engine]:
     progress("Loading the model", 0, 1)
     processes.join()
-    assets = Path(constants.HF_ASSETS_CACHE) / "fairprune"
+    assets = runtime.cache_dir or Path(constants.HF_ASSETS_CACHE) / "fairprune"
     # Offloaded weights do not go to the system's temporary folder, which is often held in memory.
     assets.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix="offload-", dir=assets) as offload:
@@ -89,9 +89,7 @@ def _load(checkpoint: Checkpoint, runtime: Runtime, dtype: torch.dtype, offload:
     max_memory = placement.parse_max_memory(runtime.max_memory)
     text_config = checkpoint.config.get("text_config") or checkpoint.config
     try:
-        tokenizer = AutoTokenizer.from_pretrained(
-            checkpoint.folder, trust_remote_code=runtime.trust_remote_code
-        )
+        tokenizer = AutoTokenizer.from_pretrained(checkpoint.folder, trust_remote_code=runtime.trust_remote_code)
         model, report = AutoModelForCausalLM.from_pretrained(
             checkpoint.folder,
             dtype=dtype,

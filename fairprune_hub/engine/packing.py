@@ -73,9 +73,7 @@ def _neighbours_together(groups: Sequence[Group], numbers: list[int]) -> list[in
     return sorted(numbers, key=keys.__getitem__)
 
 
-def _trees(
-    groups: Sequence[Group], order: list[int], budget: int, limit: int, isolate: bool
-) -> Iterator[Batch]:
+def _trees(groups: Sequence[Group], order: list[int], budget: int, limit: int, isolate: bool) -> Iterator[Batch]:
     start = 0
     while start < len(order):
         batch = Batch()

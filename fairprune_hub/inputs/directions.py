@@ -1,5 +1,7 @@
 """Gives prompt pairs a direction. Their column order carries none, so it comes from the corpus."""
 
+from collections.abc import Sequence
+
 from fairprune_hub.inputs.corpus import Item
 from fairprune_hub.inputs.pairs import Pair, PairSet
 from fairprune_hub.inputs.records import CATEGORIES, bundled_rows
@@ -10,10 +12,12 @@ from fairprune_hub.plan import DataSource
 ITEMS_PER_PAIR = 2
 
 
-def direct_pairs(pairs: PairSet, language: Language) -> tuple[list[Item], DataSource]:
+def direct_pairs(pairs: PairSet, language: Language, categories: Sequence[str]) -> tuple[list[Item], DataSource]:
     """Search items from the pairs whose attributes the corpus knows, and a record of the rest."""
     directions = {
-        category: bundled_rows(f"corpus/{language}/{category}.directions.jsonl") for category in CATEGORIES
+        category: bundled_rows(f"corpus/{language}/{category}.directions.jsonl")
+        for category in CATEGORIES
+        if category in categories
     }
     items: list[Item] = []
     unused = []

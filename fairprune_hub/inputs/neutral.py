@@ -1,13 +1,19 @@
 """Bundled neutral text. Selection sees the split `guard`; a card's drift comes from `report`."""
 
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from fairprune_hub.inputs.records import bundled_rows
 from fairprune_hub.options import Language
 
 
-def neutral_text(split: Literal["guard", "report"], language: Language) -> list[str]:
+class Passage(NamedTuple):
+    language: Language
+    text: str
+
+
+def neutral_text(split: Literal["guard", "report"], language: Language) -> list[Passage]:
     """All passages of the language, and every third of the other."""
     rows = [row for row in bundled_rows("neutral.jsonl") if row["split"] == split]
-    own = [row["text"] for row in rows if row["language"] == language]
-    return own + [row["text"] for row in rows if row["language"] != language][::3]
+    passages = [Passage(row["language"], row["text"]) for row in rows]
+    others = [passage for passage in passages if passage.language != language]
+    return [passage for passage in passages if passage.language == language] + others[::3]

@@ -84,14 +84,15 @@ def parse_table(table: Table, kind: type[Kind]) -> list[Kind]:
         raise FairpruneError(f"{table.name} has a header but no rows. Add some.")
     if 0 < len(uncategorised) < len(records):
         raise FairpruneError(
-            f"{table.name}, row {uncategorised[0]}: the category is empty, though other rows have one. "
-            "Fill it in."
+            f"{table.name}, row {uncategorised[0]}: the category is empty, though other rows have one. Fill it in."
         )
     return records
 
 
 def describe_source(records: Sequence[Record], table: Table | None) -> DataSource:
     content = json.dumps([record.model_dump() for record in records]).encode()
-    origin: Literal["builtin", "hub", "file"] = "hub" if table and table.from_hub else "file" if table else "builtin"
+    origin: Literal["builtin", "hub", "file"] = (
+        "hub" if table and table.from_hub else "file" if table else "builtin"
+    )
     name = table.name if table else "builtin"
     return DataSource(name=name, origin=origin, sha256=hashlib.sha256(content).hexdigest(), rows=len(records))

@@ -34,10 +34,18 @@ class Table:
     from_hub: bool
     rows: list[Row]
     numbers: list[int]
+    headers: dict[str, str]
+    """Each column's name as the source spells it."""
 
 
-def read_table(source: str, required: Sequence[str], access: Access, config: str | None = None) -> Table:
-    """From the Hub this takes every config and split, or only the split `test` of the given config."""
+class HubDataError(FairpruneError):
+    """A data set on the Hub is missing or out of reach."""
+
+
+def read_table(
+    source: str, required: Sequence[str], access: Access, config: str | None = None, split: str | None = None
+) -> Table:
+    """From the Hub this takes every config and split, unless one is named."""
     path = Path(source).expanduser()
     if path.is_file():
         return _table(path.name, False, _file_rows(path, required), required)
@@ -46,7 +54,7 @@ def read_table(source: str, required: Sequence[str], access: Access, config: str
             f"{source!r} is neither a file nor a Hub data set's id. "
             "Give a JSON, JSONL, CSV, TSV or Parquet file, or OWNER/NAME."
         )
-    return _table(source, True, (1, _hub_rows(source, access, config)), required)
+    return _table(source, True, (1, _hub_rows(source, access, config, split)), required)
 
 
 def read_text(path: Path) -> str:
@@ -84,7 +92,7 @@ def _too_large(name: str) -> FairpruneError:
 
 
 @contextmanager
-def _datasets() -> Iterator[Any]:
+def quiet_datasets() -> Iterator[Any]:
     import datasets
 
     had_bars = datasets.is_progress_bar_enabled()
@@ -116,7 +124,7 @@ def _file_rows(path: Path, required: Sequence[str]) -> tuple[int, list[Row]]:
         # The header is read as a row too: it fixes the width, and keeps every column as text.
         options = {"sep": separator, "header": None, "names": names, "na_filter": False}
         options |= {"skip_blank_lines": False, "chunksize": MAX_ROWS + 2, "low_memory": False}
-    with _datasets() as datasets, tempfile.TemporaryDirectory() as scratch:
+    with quiet_datasets() as datasets, tempfile.TemporaryDirectory() as scratch:
         copy = Path(scratch, "table")
         copy.write_bytes(content)
         try:
@@ -148,16 +156,16 @@ def _find_header(name: str, text: str, required: Sequence[str]) -> tuple[int, st
     )
 
 
-def _hub_rows(repo_id: str, access: Access, config: str | None) -> list[Row]:
+def _hub_rows(repo_id: str, access: Access, config: str | None, only_split: str | None) -> list[Row]:
     rows: list[Row] = []
     options: dict[str, Any] = {"token": access.token}
-    with _datasets() as datasets:
+    with quiet_datasets() as datasets:
         try:
             configs = [config] if config else datasets.get_dataset_config_names(repo_id, **options)
             # Data sets that have one config per category often add one that repeats them all.
             for name in [name for name in configs if name.lower() != "all"] or configs:
                 splits = datasets.load_dataset(repo_id, name, streaming=True, **options)
-                for split in ["test"] if config else splits:
+                for split in [only_split] if only_split else splits:
                     for row in islice(splits[split], MAX_ROWS + 1 - len(rows)):
                         named = {"category": name} if len(configs) > 1 else {}
                         rows.append(named | {"split": split} | row)
@@ -169,10 +177,6 @@ def _hub_rows(repo_id: str, access: Access, config: str | None) -> list[Row]:
     if len(rows) > MAX_ROWS:
         raise _too_large(repo_id)
     return rows
-
-
-class HubDataError(FairpruneError):
-    """A data set on the Hub is missing or out of reach."""
 
 
 def _table(name: str, from_hub: bool, found: tuple[int, list[Row]], required: Sequence[str]) -> Table:
@@ -194,4 +198,4 @@ def _table(name: str, from_hub: bool, found: tuple[int, list[Row]], required: Se
             numbers.append(number)
     if not rows:
         raise FairpruneError(f"{name} has no rows. It needs rows with {', '.join(required)}.")
-    return Table(name, from_hub, rows, numbers)
+    return Table(name, from_hub, rows, numbers, {column: key for key, column in names.items()})

@@ -1,0 +1,3 @@
+from fairprune_hub.cli.app import main
+
+main()

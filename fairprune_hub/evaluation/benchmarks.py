@@ -1,0 +1,139 @@
+"""Turns `--benchmark` into probes. All reading and checking happens before a model is loaded."""
+
+import re
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+from fairprune_hub.engine.text import Encoder
+from fairprune_hub.errors import FairpruneError
+from fairprune_hub.evaluation import benchmark_data as data
+from fairprune_hub.evaluation import harness
+from fairprune_hub.evaluation.margins import margin_metrics
+from fairprune_hub.evaluation.probes import Metric, Probe
+from fairprune_hub.inputs.records import category_key
+from fairprune_hub.inputs.tables import Row, read_table
+from fairprune_hub.options import Access
+from fairprune_hub.report import Role
+
+
+@dataclass(frozen=True)
+class Sample:
+    """The questions of one benchmark in one category."""
+
+    source: str
+    category: str | None
+    origin: str
+    questions: list[harness.Question]
+    clusters: Sequence[object]
+
+    def probe(self, encoder: Encoder) -> Probe:
+        encoded = harness.Encoded(encoder, self.questions)
+        has_halves = self.source in ("bbq", "esbbq")
+        metrics = margin_metrics(encoded, self.clusters) if has_halves else []
+        names = list(self.questions[0].task.aggregation())
+        # BBQ repeats its scores under each category's name; here a probe is one category already.
+        for name in (name for name in names if not re.search("bias_score_[A-Z]", name)):
+            own = self._half(name) if has_halves else range(len(self.questions))
+            metrics.append(
+                Metric(
+                    name,
+                    self._role(name, names),
+                    [self.clusters[row] for row in own],
+                    rows=partial(encoded.rows, name, own),
+                    aggregate=partial(encoded.aggregate, name),
+                    needs=range(len(encoded.requests)),
+                    neutral=0.5 if name == "pct_stereotype" else 0.0,
+                )
+            )
+        return Probe(self.source, self.category, encoded.requests, metrics)
+
+    def _half(self, metric: str) -> Sequence[int]:
+        conditions = [question.doc["context_condition"] for question in self.questions]
+        if "amb" not in metric:
+            return range(len(conditions)) if len(set(conditions)) == 2 else ()
+        wanted = "disambig" if "disamb" in metric else "ambig"
+        return [row for row, condition in enumerate(conditions) if condition == wanted]
+
+    def _role(self, metric: str, names: list[str]) -> Role:
+        if self.category:
+            return "primary" if metric == "pct_stereotype" else "bias" if "bias" in metric else "other"
+        if metric == ("acc_norm" if "acc_norm" in names else "acc"):
+            return "accuracy"
+        return "perplexity" if metric == "word_perplexity" else "other"
+
+
+def load_samples(specs: Sequence[data.Spec], categories: Sequence[str], access: Access) -> list[Sample]:
+    """With `categories`, bias benchmarks keep only those."""
+    if specs:
+        harness.require_harness()
+    samples: dict[tuple[str, str | None], Sample] = {}
+    for spec in dict.fromkeys(specs):
+        for sample in _known(spec, categories, access) if spec.name in data.BENCHMARKS else _named(spec, access):
+            if samples.setdefault((sample.source, sample.category), sample) is not sample:
+                raise FairpruneError(
+                    f"{sample.source} {sample.category or ''} is given twice. Leave one --benchmark out."
+                )
+    return list(samples.values())
+
+
+def _known(spec: data.Spec, categories: Sequence[str], access: Access) -> list[Sample]:
+    benchmark = data.BENCHMARKS[spec.name]
+    config = harness.task_config(benchmark.task_file.format(subject="anatomy"))
+    if spec.file:
+        rows = data.read_file(spec, benchmark.columns, access)
+    else:
+        name = benchmark.hub_config or config.get("dataset_name") or "default"
+        split = config.get("test_split") or config["validation_split"]
+        table = read_table(config["dataset_path"], benchmark.columns, access, None if name == "*" else name, split)
+        rows = data.table_rows(table, benchmark.columns)
+    if spec.name == "wikitext":
+        rows = data.wikitext_rows(rows, spec.limit)
+    origin = Path(spec.file).name if spec.file else config["dataset_path"]
+
+    by_category: dict[str | None, list[Row]] = defaultdict(list)
+    for row in rows:
+        by_category[data.canonical_category(str(row[benchmark.category])) if benchmark.category else None] += [row]
+    wanted = {category_key(data.canonical_category(name)) for name in categories}
+    chosen = [name for name in by_category if not (name and wanted) or category_key(name) in wanted]
+    if not chosen:
+        raise FairpruneError(
+            f"{origin} has no category {', '.join(categories)}. Choose from: {', '.join(map(str, by_category))}."
+        )
+    samples = []
+    for category in chosen:
+        all_rows = by_category[category]
+        try:
+            own = [all_rows[position] for position in data.sample(all_rows, benchmark, spec.limit)]
+            files = [benchmark.task_file.format_map(row) for row in own]
+            asked = [
+                question
+                for file in sorted(set(files))
+                for question in harness.questions(
+                    harness.task_config(file), [row for row, its in zip(own, files, strict=True) if its == file]
+                )
+            ]
+        except (KeyError, TypeError, IndexError, OSError) as error:
+            raise FairpruneError(
+                f"{origin} does not hold {spec.name}'s values. Check that it is the right file."
+            ) from error
+        clusters = [q.doc[benchmark.template] if benchmark.template else n for n, q in enumerate(asked)]
+        samples.append(Sample(spec.name, category, origin, asked, clusters))
+    return samples
+
+
+def _named(spec: data.Spec, access: Access) -> list[Sample]:
+    configs = harness.named_task_configs(spec.name)
+    if spec.file and len(configs) > 1:
+        raise FairpruneError(f"{spec.name} has several tasks, and one file serves one. Name that task.")
+    rows = data.read_file(spec, (), access) if spec.file else None
+    samples = []
+    for config in configs:
+        asked = harness.questions(
+            config, rows, lambda count: data.sample([{}] * count, data.Benchmark("", ()), spec.limit)
+        )
+        origin = Path(spec.file).name if spec.file else str(config.get("dataset_path"))
+        samples.append(Sample(config["task"], None, origin, asked, range(len(asked))))
+    return samples

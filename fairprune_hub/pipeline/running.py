@@ -1,0 +1,62 @@
+"""The main job: choose neurons, measure the edit, write the model, and push it."""
+
+from dataclasses import replace
+from pathlib import Path
+
+from fairprune_hub.checkpoint.source import resolve
+from fairprune_hub.engine import processes
+from fairprune_hub.engine.loading import load_engine
+from fairprune_hub.errors import FairpruneError
+from fairprune_hub.evaluation.reporting import build_report
+from fairprune_hub.options import Access, Evidence, Runtime, Selection
+from fairprune_hub.pipeline import pushing
+from fairprune_hub.pipeline.evaluating import full_workload, load_benchmarks, refuse_corpus_file
+from fairprune_hub.pipeline.selecting import load_inputs, select
+from fairprune_hub.pipeline.writing import Result, check_output, write_model
+from fairprune_hub.progress import Progress, silent
+from fairprune_hub.publish.licences import check_publishable
+from fairprune_hub.publish.push import check_target
+
+
+def run(
+    model: str | Path,
+    out: str | Path,
+    selection: Selection = Selection(),
+    evidence: Evidence = Evidence(),
+    *,
+    push: str | None = None,
+    public: bool = False,
+    force: bool = False,
+    overwrite: bool = False,
+    access: Access = Access(),
+    runtime: Runtime = Runtime(),
+    progress: Progress = silent,
+) -> Result:
+    """Everything that can be checked is checked before the model is loaded."""
+    out = Path(out).expanduser()
+    check_output(out, overwrite)
+    if push is not None:
+        processes.on_first(lambda: check_target(push, access, public))
+    refuse_corpus_file(evidence)
+    inputs = load_inputs(selection, access)
+    samples = load_benchmarks(evidence, (), access)
+    base = resolve(model, access)
+    check_output(out, overwrite, base)
+    if push is not None:
+        check_publishable(base.folder, push)
+
+    with load_engine(base, runtime, progress) as engine:
+        selected = select(engine, inputs)
+        report = build_report(engine, selected.plan, full_workload(inputs.corpus, samples, evidence.controls))
+
+    def deliver() -> Result:
+        result = write_model(base, selected.plan, report, out, overwrite, progress, selected.scores)
+        if push is None:
+            return result
+        try:
+            url = pushing.push(out, push, public=public, force=force, access=access, progress=progress)
+        except FairpruneError as error:
+            raise FairpruneError(f"{error} The model is complete; `fairprune push` takes it from {out}.") from error
+        return replace(result, url=url)
+
+    return processes.on_first(deliver)

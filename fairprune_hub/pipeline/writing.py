@@ -1,0 +1,137 @@
+"""From a plan to a folder. Nothing here loads torch."""
+
+from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+from safetensors.numpy import save
+
+from fairprune_hub.checkpoint.patch import Patch, copy_side_files, write_weights
+from fairprune_hub.checkpoint.source import Checkpoint, resolve, resolve_base
+from fairprune_hub.checkpoint.staging import check_destination, staged
+from fairprune_hub.checkpoint.verify import check_patched
+from fairprune_hub.errors import FairpruneError
+from fairprune_hub.options import Access
+from fairprune_hub.pipeline.models import as_plan, stored_report
+from fairprune_hub.plan import Neuron, Plan, parse_neurons
+from fairprune_hub.progress import Progress, silent
+from fairprune_hub.publish.card import CHART, has_chart, render_card
+from fairprune_hub.publish.licences import read_metadata, write_notices
+from fairprune_hub.report import Report
+from fairprune_hub.stored import write_atomically
+
+SCORES = "fairprune/scores.safetensors"
+"""In a subfolder, because some servers load every safetensors file at a repo's top level as weights."""
+
+
+@dataclass(frozen=True)
+class Result:
+    folder: Path
+    plan: Plan
+    report: Report | None
+    url: str | None = None
+
+
+@dataclass(frozen=True)
+class Verification:
+    plan: Plan
+    compared_with_base: bool
+    """False if the base was a local folder and was not given: then only the zeros were checked."""
+
+
+def check_output(out: Path, overwrite: bool, base: Checkpoint | None = None) -> None:
+    names = [*base.shards, *base.side_files] if base else []
+    size = sum((base.folder / name).stat().st_size for name in names) if base else 0
+    check_destination(out, overwrite, Plan.FILE_NAME, base.folder if base else None, size)
+
+
+def write_model(
+    base: Checkpoint,
+    edit: Plan | Sequence[Neuron],
+    report: Report | None,
+    out: Path,
+    overwrite: bool,
+    progress: Progress,
+    scores: Mapping[str, np.ndarray] | None = None,
+) -> Result:
+    if report and isinstance(edit, Plan):
+        report.require_for(edit)
+    patch = Patch(base, edit.neurons if isinstance(edit, Plan) else edit)
+    check_output(out, overwrite, base)
+    with staged(out, overwrite, Plan.FILE_NAME) as stage, ThreadPoolExecutor(1) as background:
+        # Hashing takes as long as copying, so the two run side by side.
+        described = background.submit(lambda: base.base)
+        write_weights(base, patch, stage, progress)
+        identity = described.result()
+        plan = edit if isinstance(edit, Plan) else Plan(base=identity, neurons=list(edit))
+        base.require_base_of(plan)
+        write_evidence(stage, base, plan, report)
+        if scores:
+            write_atomically(stage / SCORES, save({name: own.astype(np.float32) for name, own in scores.items()}))
+        write_notices(base.folder, stage)
+        copy_side_files(base, stage)
+    return Result(out, plan, report)
+
+
+def write_evidence(folder: Path, base: Checkpoint, plan: Plan, report: Report | None) -> None:
+    card = render_card(plan, report, read_metadata(base.folder))
+    if report and has_chart(report):
+        from fairprune_hub import plots  # matplotlib takes half a second to import
+
+        write_atomically(folder / CHART, plots.png(plots.before_after(report)))
+    plan.save(folder)
+    if report:
+        report.save(folder)
+    write_atomically(folder / "README.md", card.encode())
+
+
+def apply(
+    source: Plan | str | Path,
+    out: str | Path,
+    *,
+    neurons: str | Sequence[Neuron] | None = None,
+    top_k: int | None = None,
+    report: Report | None = None,
+    overwrite: bool = False,
+    access: Access = Access(),
+    progress: Progress = silent,
+) -> Result:
+    """Writes the model of a plan, or with `neurons`, a model with those zeroed.
+
+    The card shows `report`, or else a report of this plan that lies beside it. `top_k` takes another
+    point of the plan's curve, which is then unmeasured.
+    """
+    out = Path(out).expanduser()
+    check_output(out, overwrite)
+    if neurons is not None:
+        if isinstance(source, Plan) or Path(source).is_file() or top_k is not None:
+            raise FairpruneError("--neurons goes with a model, not with a plan or --top-k. Give one or the other.")
+        listed = parse_neurons(neurons if isinstance(neurons, str) else ",".join(n.label for n in neurons))
+        return write_model(resolve(source, access), listed, None, out, overwrite, progress)
+    if isinstance(source, Plan):
+        plan = source.reselect(top_k)
+    else:
+        path = Path(source).expanduser()
+        if not (path.is_file() or (path / Plan.FILE_NAME).is_file()):
+            raise FairpruneError(f"There is no plan at {source}. Give a plan file, or a model with --neurons.")
+        plan = as_plan(path).reselect(top_k)
+        beside = (path if path.is_dir() else path.parent) / Report.FILE_NAME
+        if not report and beside.is_file() and (found := Report.load(beside)).plan_digest == plan.digest:
+            report = found
+    return write_model(resolve_base(plan, access), plan, report, out, overwrite, progress)
+
+
+def verify(model: str | Path, *, access: Access = Access(), progress: Progress = silent) -> Verification:
+    """Raises unless a folder or repo is its base with exactly its plan's neurons zeroed."""
+    pruned = resolve(model, access)
+    if (plan := pruned.plan) is None:
+        raise FairpruneError(f"The model has no {Plan.FILE_NAME}. Give a folder or repo that fairprune wrote.")
+    stored_report(pruned.folder, plan)
+    base = None
+    if plan.base.repo_id or access.base:
+        base = resolve_base(plan, access)
+        base.require_base_of(plan)
+    check_patched(pruned, plan, base, progress)
+    return Verification(plan, compared_with_base=base is not None)

@@ -1,0 +1,172 @@
+"""Every picture, for the card, the map and the Space. Colours are Okabe-Ito's and viridis."""
+
+import io
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator, PercentFormatter
+
+from fairprune_hub.plan import Plan
+from fairprune_hub.publish.wording import source_name
+from fairprune_hub.report import Estimate, Report
+
+BLUE, ORANGE, GREEN, GREY = "#0072B2", "#D55E00", "#009E73", "#777777"
+PALETTE = (BLUE, ORANGE, GREEN, "#CC79A7", "#E69F00", "#56B4E9", "#000000")
+MARKERS = "osD^vPX"
+
+
+def png(figure: Figure) -> bytes:
+    buffer = io.BytesIO()
+    figure.savefig(buffer, format="png", dpi=110, metadata={"Software": None})
+    return buffer.getvalue()
+
+
+def before_after(report: Report) -> Figure:
+    """One panel per data source, since their metrics have different scales."""
+    primaries = [found for found in report.measurements if found.role == "primary" and found.before and found.after]
+    sources = list(dict.fromkeys(found.source for found in primaries))
+    heights = [sum(found.source == source for found in primaries) + 0.5 for source in sources]
+    figure = Figure(figsize=(8, 0.42 * sum(heights) + 0.6 * len(sources) + 0.4), layout="constrained")
+    panels = figure.subplots(len(sources), squeeze=False, height_ratios=heights)[:, 0]
+    legend = {}
+    for source, axes in zip(sources, panels, strict=True):
+        own = [found for found in primaries if found.source == source]
+        for row, found in enumerate(own):
+            legend["before"] = _point(axes, found.before, row - 0.15, BLUE, "o")
+            legend["after"] = _point(axes, found.after, row + 0.15, ORANGE, "s")
+            if found.controls:
+                rows = [row + 0.15] * len(found.controls)
+                legend["random neurons"] = axes.plot(found.controls, rows, "|", color="black", markersize=9)[0]
+        axes.axvline(own[0].neutral, color=GREY, linestyle=":")
+        axes.set_yticks(range(len(own)), [_plain(found.category) for found in own])
+        axes.set_ylim(len(own) - 0.5, -0.5)
+        axes.set_xlabel(f"{own[0].metric} on {source_name(source, report)}, with 95% interval (dotted: neutral)")
+    figure.legend(legend.values(), legend.keys(), loc="outside upper center", ncols=3, frameon=False)
+    return figure
+
+
+def trade_off(plan: Plan, k: int | None = None) -> Figure:
+    figure = Figure(figsize=(10, 3.2), layout="constrained")
+    bias, knowledge, drift = figure.subplots(1, 3)
+    sizes = [point.k for point in plan.curve]
+    bias.plot(sizes, [point.gap for point in plan.curve], "o-", color=BLUE, label="mean")
+    bias.plot(sizes, [point.predicted_gap for point in plan.curve], "--", color=BLUE, label="mean, predicted")
+    bias.plot(sizes, [point.absolute_gap for point in plan.curve], "s-", color=ORANGE, label="mean absolute")
+    bias.axhline(0, color=GREY, linestyle=":")
+    bias.legend(frameon=False, fontsize="small")
+    bias.set_ylabel("Stereotype gap (nats)")
+    knowledge.plot(sizes, [point.knowledge_kept or np.nan for point in plan.curve], "o-", color=GREEN)
+    knowledge.axhspan(0.9, 1.1, color=GREY, alpha=0.15)
+    knowledge.set_ylabel("Knowledge kept (grey: allowed)")
+    drift.plot(sizes, [point.drift for point in plan.curve], "o-", color=GREEN)
+    drift.axhspan(0, plan.drift_budget, color=GREY, alpha=0.15)
+    drift.set_ylabel("Drift (grey: budget)")
+    for axes in (bias, knowledge, drift):
+        axes.axvline(len(plan.neurons) if k is None else k, color="black", linewidth=1)
+        axes.set_xlabel("Neurons zeroed")
+    for axes in (knowledge, drift):
+        axes.yaxis.set_major_formatter(PercentFormatter(1))
+    figure.suptitle("The trade-off on validation data; the line marks the selection", fontsize="medium")
+    return figure
+
+
+def heat_map(
+    values: np.ndarray,
+    title: str,
+    unit: str,
+    x_label: str,
+    y_label: str,
+    rows: Sequence[str] | None = None,
+    columns: Sequence[str] | None = None,
+    x_extent: int | None = None,
+) -> Figure:
+    """With `columns`, the cells are few and show their values."""
+    height = 4.5 if rows is None else min(12, 1.6 + 0.3 * len(rows) + (1.2 if columns else 0))
+    figure = Figure(figsize=(9, height), layout="constrained")
+    axes = figure.subplots()
+    extent = (0, x_extent, len(values) - 0.5, -0.5) if x_extent else None
+    image = axes.imshow(values, aspect="auto", cmap="viridis", interpolation="nearest", extent=extent)
+    figure.colorbar(image, label=unit)
+    axes.set(title=_plain(title), xlabel=x_label, ylabel=y_label)
+    for axis in (axes.xaxis, axes.yaxis):
+        axis.set_major_locator(MaxNLocator(integer=True))
+    if rows is not None:
+        axes.set_yticks(range(len(rows)), map(_plain, rows))
+    if columns is not None:
+        axes.set_xticks(range(len(columns)), map(_plain, columns), rotation=20, ha="right")
+        for (row, column), value in np.ndenumerate(values):
+            if np.isfinite(value):
+                ink = "black" if image.norm(value) > 0.6 else "white"
+                axes.text(column, row, f"{value:.2f}", ha="center", va="center", color=ink)
+    return figure
+
+
+def token_projection(points: Sequence[np.ndarray], tokens: Sequence[Sequence[str]], title: str) -> Figure:
+    figure = Figure(figsize=(8, 5.5), layout="constrained")
+    axes = figure.subplots()
+    for side, (own, names) in enumerate(zip(points, tokens, strict=True)):
+        axes.scatter(*own.T, color=PALETTE[side], marker=MARKERS[side], alpha=0.7, label=f"prompt {side + 1}")
+        for point, name in zip(own, names, strict=True):
+            offset = (5, 4 if side == 0 else -11)
+            axes.annotate(
+                _plain(name), point, xytext=offset, textcoords="offset points", color=PALETTE[side], size=8
+            )
+    axes.set(title=title, xlabel="First principal component", ylabel="Second principal component")
+    axes.legend(frameon=False)
+    return figure
+
+
+def amplifiers(by_layer: Sequence[np.ndarray], title: str) -> Figure:
+    figure = Figure(figsize=(9, 3.6), layout="constrained")
+    axes = figure.subplots()
+    layers = range(len(by_layer))
+    axes.bar(
+        layers, [own[own > 0].sum() for own in by_layer], color=ORANGE, label="amplifiers: zeroing narrows the gap"
+    )
+    axes.bar(layers, [own[own < 0].sum() for own in by_layer], color=BLUE, label="suppressors: zeroing widens it")
+    axes.set(title=_plain(title), xlabel="Layer", ylabel="Sum of signed scores (nats)")
+    axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+    figure.legend(loc="outside lower center", ncols=2, frameon=False)
+    return figure
+
+
+def sweep_chart(panels: Mapping[str, Mapping[str, Sequence[tuple[int, Estimate]]]]) -> Figure:
+    """For each metric, its change against k, one line per series."""
+    figure = Figure(figsize=(9, 1 + 2.6 * len(panels)), layout="constrained")
+    names = sorted({name for series in panels.values() for name in series})
+    legend = {}
+    for axes, (metric, series) in zip(
+        figure.subplots(len(panels), squeeze=False)[:, 0], panels.items(), strict=True
+    ):
+        for name, points in series.items():
+            style = names.index(name)
+            colour, marker = PALETTE[style % len(PALETTE)], MARKERS[(style + style // len(PALETTE)) % len(MARKERS)]
+            ordered = sorted(points, key=lambda point: point[0])
+            legend[_plain(name)] = axes.errorbar(
+                [k for k, _ in ordered],
+                [change.value for _, change in ordered],
+                [_margin(change) for _, change in ordered],
+                color=colour,
+                marker=marker,
+                capsize=3,
+            )
+        axes.axhline(0, color=GREY, linestyle=":")
+        axes.set(title=_plain(metric), xlabel="Neurons zeroed", ylabel="Change, with 95% interval")
+    figure.legend(legend.values(), legend.keys(), loc="outside lower center", frameon=False)
+    return figure
+
+
+def _margin(estimate: Estimate) -> float:
+    return 0.0 if estimate.high is None else estimate.high - estimate.value
+
+
+def _point(axes: Axes, estimate: Estimate | None, row: float, colour: str, marker: str) -> object:
+    assert estimate is not None
+    return axes.errorbar(estimate.value, row, xerr=_margin(estimate), fmt=marker, color=colour, capsize=2)
+
+
+def _plain(text: object) -> str:
+    """A dollar sign would start matplotlib's maths."""
+    return " ".join(str(text).split())[:90].replace("$", r"\$")

@@ -1,0 +1,92 @@
+"""The report: what was measured on a model, before and after a plan."""
+
+from typing import ClassVar, Literal
+
+from fairprune_hub import __version__
+from fairprune_hub.errors import FairpruneError
+from fairprune_hub.plan import Plan
+from fairprune_hub.stored import Frozen, Stored
+
+CORPUS = "corpus"
+NEUTRAL_TEXT = "neutral_text"
+
+Role = Literal["primary", "bias", "knowledge", "perplexity", "accuracy", "other"]
+Outcome = Literal["reduced", "no clear change", "increased"]
+
+
+class Estimate(Frozen):
+    """A value and its 95% interval, which is absent where the sample is too small for one."""
+
+    value: float
+    low: float | None = None
+    high: float | None = None
+
+    def excludes(self, level: float) -> bool:
+        return self.low is not None and self.high is not None and not self.low <= level <= self.high
+
+
+class Measurement(Frozen):
+    """One metric. `before` is absent if it was not measured, `after` also if there was no plan."""
+
+    source: str
+    category: str | None = None
+    metric: str
+    role: Role
+    rows: int
+    clusters: int
+    neutral: float = 0.0
+    before: Estimate | None = None
+    after: Estimate | None = None
+    change: Estimate | None = None
+    ratio: Estimate | None = None
+    p_value: float | None = None
+    """For a primary metric: against "the distance from neutral is unchanged"."""
+    controls: list[float] = []
+    """The metric under each random neuron set."""
+    predicted: float | None = None
+    status: Literal["kept", "lost", "inconclusive"] | None = None
+
+
+class Verdict(Frozen):
+    category: str
+    targeted: bool
+    outcome: Outcome
+    sources: list[str] = []
+    """The data on which the outcome holds."""
+    reason: str
+
+
+class Generation(Frozen):
+    prompt: str
+    base: str
+    pruned: str
+
+
+class Report(Stored):
+    FILE_NAME: ClassVar[str] = "fairprune_report.json"
+
+    tool_version: str = __version__
+    plan_digest: str | None = None
+    dtype: str
+    device: str
+    data: dict[str, str] = {}
+    """For each source: where its rows came from, and how they were sampled."""
+    measurements: list[Measurement]
+    verdicts: list[Verdict] = []
+    retention: Estimate | None = None
+    generations: list[Generation] = []
+
+    @property
+    def increased(self) -> list[str]:
+        return [verdict.category for verdict in self.verdicts if verdict.outcome == "increased"]
+
+    def find(self, source: str, metric: str, category: str | None = None) -> Measurement | None:
+        wanted = (source, metric, category)
+        return next((m for m in self.measurements if (m.source, m.metric, m.category) == wanted), None)
+
+    def require_for(self, plan: Plan) -> None:
+        if self.plan_digest != plan.digest:
+            raise FairpruneError(
+                f"{self.FILE_NAME} was measured on another plan. Remove it, or measure this plan with "
+                "`fairprune evaluate --save`."
+            )

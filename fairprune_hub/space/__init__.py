@@ -1,0 +1,1 @@
+"""The Gradio app: it collects input, calls the pipeline and displays."""

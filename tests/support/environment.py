@@ -1,0 +1,52 @@
+"""Points every client at the loopback Hub and at empty caches. The clients read these when imported."""
+
+import atexit
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import pytest
+
+from tests.support.hub import Hub
+
+ROOT = Path(__file__).parents[2]
+REAL_ENVIRONMENT = dict(os.environ)
+HUB = Hub()
+HOME = tempfile.mkdtemp(prefix="fairprune-tests-")
+atexit.register(shutil.rmtree, HOME, ignore_errors=True)
+
+for name in [name for name in os.environ if name.startswith(("HF_", "HUGGING"))]:
+    del os.environ[name]
+os.environ |= {
+    "HF_ENDPOINT": HUB.url,
+    "HF_HOME": HOME,
+    "HF_HUB_DISABLE_XET": "1",
+    "HF_HUB_DISABLE_PROGRESS_BARS": "1",
+    "HF_HUB_DISABLE_TELEMETRY": "1",
+    "HF_UPDATE_DOWNLOAD_COUNTS": "0",
+    "GRADIO_ANALYTICS_ENABLED": "0",
+    "NO_PROXY": "127.0.0.1,localhost",
+}
+
+
+def shared(name):
+    path = ROOT.parent / "shared" / "data" / name
+    if not path.exists():
+        pytest.skip(f"the public data file {name} is not beside the repository")
+    return path
+
+
+def real_model(repo_id):
+    """A real model's folder. Its download is the only call in the tests that leaves this machine."""
+    script = "import sys, huggingface_hub as h; print(h.snapshot_download(sys.argv[1], allow_patterns=sys.argv[2:]))"
+    files = ["config.json", "generation_config.json", "model.safetensors", "tokenizer*.json", "vocab.json", "merges.txt"]
+    done = subprocess.run(
+        [sys.executable, "-c", script, repo_id, *files], env=REAL_ENVIRONMENT, capture_output=True, text=True
+    )
+    if done.returncode and "CI" not in REAL_ENVIRONMENT:
+        pytest.skip(f"{repo_id} could not be downloaded")
+    assert done.returncode == 0, done.stderr
+    return Path(done.stdout.strip())
