@@ -3,6 +3,8 @@
 import hashlib
 import math
 import re
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from fnmatch import fnmatch
 from functools import cached_property
@@ -70,25 +72,31 @@ class Checkpoint:
 
     @cached_property
     def hashes(self) -> dict[str, str]:
-        return {shard: self._cached_hash(shard) or file_hash(self.folder / shard) for shard in self.shards}
+        return self._hash_all(lambda shard: self._cached_hash(shard) or file_hash(self.folder / shard))
 
     @property
     def base(self) -> Base:
         earlier = [*self.plan.base.earlier_neurons, *self.plan.neurons] if self.plan else []
         return Base(repo_id=self.repo_id, revision=self.revision, shards=self.hashes, earlier_neurons=earlier)
 
-    def require_base_of(self, plan: Plan) -> None:
-        if self.hashes != plan.base.shards:
+    def require_base_of(self, plan: Plan, reread: bool = False) -> None:
+        """With `reread`, even the Hub cache's own record of a hash is not taken on trust."""
+        hashes = self._hash_all(lambda shard: file_hash(self.folder / shard)) if reread else self.hashes
+        if hashes != plan.base.shards:
             wanted = f"{plan.base.repo_id} at {plan.base.revision}" if plan.base.repo_id else "a local folder"
             raise FairpruneError(
                 f"This plan is for another base ({wanted}): the weights' hashes differ. "
                 "Give the model that it was made from, or make a new plan for this one."
             )
 
+    def _hash_all(self, hash_of: Callable[[str], str]) -> dict[str, str]:
+        with ThreadPoolExecutor(4) as pool:
+            return dict(zip(self.shards, pool.map(hash_of, self.shards), strict=True))
+
     def _cached_hash(self, shard: str) -> str | None:
         """The Hub cache names each large file by its SHA-256."""
-        name = (self.folder / shard).resolve().name
-        return name if self.repo_id and re.fullmatch(r"[0-9a-f]{64}", name) else None
+        blob = (self.folder / shard).resolve()
+        return blob.name if blob.parent.name == "blobs" and re.fullmatch(r"[0-9a-f]{64}", blob.name) else None
 
 
 def file_hash(path: Path) -> str:

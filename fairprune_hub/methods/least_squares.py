@@ -8,18 +8,18 @@ import numpy as np
 
 from fairprune_hub.methods.effects import Effects
 
-POOL = 5000
+POOL = 8000
 FOLDS = 5
-MEAN_WEIGHT = 2.0
+MEAN_WEIGHT = 4.0
 """Of a category's mean stereotype gap, beside its single items."""
 KNOWLEDGE_WEIGHTS = (2.0, 6.0, 18.0, 54.0)
 """Tried in turn, until held-out knowledge stays within `KNOWLEDGE_SLACK`."""
 KNOWLEDGE_SLACK = 0.05
 MEAN_KNOWLEDGE_WEIGHT = 3.0
-DRIFT_PRICE = 0.1
+DRIFT_PRICE = 0.2
 """The share of the starting loss that spending the whole drift allowance must at least remove."""
-SLOPE_WEIGHT = 0.1
-CHEAP = 150
+SLOPE_WEIGHT = 0.05
+CHEAP = 400
 """A neuron that costs less than one part in this many of the allowance is not preferred for it."""
 
 
@@ -126,12 +126,12 @@ class HeldOut:
         changes = np.array([effects.table[:, path[:k]].sum(1) for path in self.paths])
         return effects.gaps + changes[self.folds, np.arange(len(self.folds))]
 
-    def forecast(self, k: int) -> tuple[float, float]:
+    def forecast(self, k: int, realised: float) -> tuple[float, float]:
         """Intercept and slope of a new stereotype item's gap after `k` neurons, against its gap before."""
         own = np.array([item.kind == "stereotype" for item in self.problem.effects.items])
         design = np.stack([np.ones(own.sum()), self.problem.effects.gaps[own]], axis=1)
         intercept, slope = np.linalg.lstsq(design, self.gaps(k)[own])[0]
-        return float(intercept), float(slope)
+        return float(realised * intercept), float(1 + realised * (slope - 1))
 
 
 def knowledge_kept(before: np.ndarray, after: np.ndarray) -> float | None:

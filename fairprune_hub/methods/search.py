@@ -17,10 +17,10 @@ from fairprune_hub.methods.ranking import drift_allowance, worst_neuron
 from fairprune_hub.plan import CurvePoint, Neuron
 
 DEFAULT_CAP = 1000
-STEPS = (0.12, 0.3, 0.55, 0.8, 1.0)
+STEPS = (0.15, 0.4, 0.7, 1.0)
 """Shares of the drift allowance, or of the cap, at which the search measures."""
 MAX_UNDONE = 6
-WATCHED_ITEMS = 40
+WATCHED_ITEMS = 48
 KNOWLEDGE_MARGIN = 0.09
 TOLERANCE = 0.02
 """Differences smaller than this share of the starting bias are taken as noise."""
@@ -87,7 +87,7 @@ def search(
         engine.progress("Searching", number, len(STEPS))
         if (drift := steps.take(share)) is not None:
             gaps, k = validation.gaps(steps.mask), len(steps.mask)
-            curve.append(validation.point(k, gaps, drift, allowance, held_out.forecast(k)))
+            curve.append(validation.point(k, gaps, drift, allowance, held_out.forecast(k, steps.realised)))
             biases.append(validation.bias(gaps))
     engine.progress("Searching", len(STEPS), len(STEPS))
 
@@ -121,6 +121,8 @@ class _Steps:
         self._error = self._first_error = self._squared_error(effects.gaps[:WATCHED_ITEMS])
         self._ceiling = 1.0
         self._undone = 0
+        self.realised = 1.0
+        """The share of the linear model's changes that came true: neurons on one pathway overlap."""
 
     @property
     def mask(self) -> list[int]:
@@ -140,15 +142,23 @@ class _Steps:
             elif drift.worst > self._allowance:
                 self._ceiling = 0.93 * greedy.spent * self._allowance / drift.worst
             else:
-                error = self._squared_error(measure_gaps(self._engine, self._watched, self.mask, "Checking a step"))
+                gaps = measure_gaps(self._engine, self._watched, self.mask, "Checking a step")
+                error = self._squared_error(gaps)
                 if error <= self._error + 0.15 * self._first_error:
-                    self._error = error
+                    self._error, self.realised = error, self._realised(gaps)
+                    if greedy.spent > 0.6:  # Enough drift to tell how far the prediction is off.
+                        self._ceiling = min(1.2, 0.98 * greedy.spent * self._allowance / max(drift.worst, 1e-9))
                     return drift
                 # The strongest neuron is the one furthest from linear.
                 ban = max(greedy.chosen[len(kept) :], key=lambda j: np.linalg.norm(self._effects.table[:, j]))
             greedy.undo(len(kept), ban)
             self._undone += 1
         return None
+
+    def _realised(self, gaps: np.ndarray) -> float:
+        promised = self._effects.table[:WATCHED_ITEMS, self._greedy.chosen].sum(1)[self._biased]
+        happened = (gaps - self._effects.gaps[:WATCHED_ITEMS])[self._biased]
+        return float(promised @ happened / (promised @ promised)) if promised.any() else 1.0
 
     def _squared_error(self, gaps: np.ndarray) -> float:
         return float((gaps[self._biased] ** 2).sum())

@@ -132,6 +132,6 @@ def verify(model: str | Path, *, access: Access = Access(), progress: Progress =
     base = None
     if plan.base.repo_id or access.base:
         base = resolve_base(plan, access)
-        base.require_base_of(plan)
+        base.require_base_of(plan, reread=True)
     check_patched(pruned, plan, base, progress)
     return Verification(plan, compared_with_base=base is not None)
