@@ -89,7 +89,9 @@ def scoring(options):
     def compare(name):
         plain, tokenizer, loading = both_models(name, options.dtype)
         analyze_neuron_bias(plain, tokenizer, texts[:1], ["down_proj_input"], show_progress=False)
-        peer, theirs = timed(lambda: analyze_neuron_bias(plain, tokenizer, texts, ["down_proj_input"], show_progress=False))
+        peer, theirs = timed(
+            lambda: analyze_neuron_bias(plain, tokenizer, texts, ["down_proj_input"], show_progress=False)
+        )
         with loading as engine:
             own, ours = timed(lambda: differential_scores(engine, pairs, pooled)["All"], 2)
             batches = pack([engine.encoder.encode(pair) for pair in texts], engine.batch_tokens, engine.tree_limit)
@@ -118,7 +120,11 @@ def tasks(options):
     from fairprune_hub.evaluation.benchmarks import load_samples
 
     def compare(task, engine, plain, tokenizer):
-        spec = Spec(task, options.questions if "bbq" in task else options.questions // 4, str(options.data / TASK_FILES[task]))
+        spec = Spec(
+            task,
+            options.questions if "bbq" in task else options.questions // 4,
+            str(options.data / TASK_FILES[task]),
+        )
         (sample,) = load_samples([spec], ["Religion"], Access())
         kind = "loglikelihood_rolling" if task == "wikitext" else "loglikelihood"
         asked = [Instance(kind, {}, choice, 0) for question in sample.questions for choice in question.asked]

@@ -77,7 +77,9 @@ def test_reloaded_patch_gives_the_masked_logits_and_changes_nothing_else(family,
     assert all(not after[name][where].any() for name, where in changed.items())
     assert not any(where.any() for name, where in changed.items() if "vision" in name)
     mlps = [engine.checkpoint.layout.layers[neuron.layer].mlp(neuron.expert) for neuron in neurons]
-    owned = sum(32 + sum(32 * len(p.offsets) for p in mlp.inputs) + sum(len(p.offsets) for p in mlp.biases) for mlp in mlps)
+    owned = sum(
+        32 + sum(32 * len(p.offsets) for p in mlp.inputs) + sum(len(p.offsets) for p in mlp.biases) for mlp in mlps
+    )
     assert sum(int(where.sum()) for where in changed.values()) == owned
     assert verify(out, access=Access(base=folder)).compared_with_base
 
@@ -89,7 +91,9 @@ def test_the_input_side_alone_silences_the_same_neurons(family, tmp_path):
     outputs = {mlp.output.tensor for layer in engine.checkpoint.layout.layers for mlp in layer.mlps}
     base = tensors(folder)
     for path in out.glob("*.safetensors"):
-        restored = {name: base[name] if name in outputs else value.clone() for name, value in load_file(path).items()}
+        restored = {
+            name: base[name] if name in outputs else value.clone() for name, value in load_file(path).items()
+        }
         save_file(restored, path, {"format": "pt"})
     requests, model = engine.encoder.requests(TEXTS), plain_model(out)
     expected = [plain_likelihood(model, request).item() for request in requests]
@@ -121,7 +125,10 @@ def test_differential_scores_drift_and_pictures_work(family):
     assert scores.shape == (engine.layout.size,) and scores.std() > 0
     meter = DriftMeter(engine, [pair.prompt_1 for pair in pairs], seed=0)
     assert meter.measure([]).worst == pytest.approx(0, abs=1e-5)
-    assert meter.measure(np.argsort(-meter.costs)[:5]).divergence > meter.measure(np.argsort(meter.costs)[:5]).divergence
+    assert (
+        meter.measure(np.argsort(-meter.costs)[:5]).divergence
+        > meter.measure(np.argsort(meter.costs)[:5]).divergence
+    )
     assert view_pair(engine, pairs[0]).differences["down"].shape[1] == 2
 
 
@@ -158,5 +165,8 @@ def test_a_missing_tensor_stops_the_run(tmp_path):
     folder = models.save(models.build("llama"), tmp_path)
     kept = {name: value.clone() for name, value in tensors(folder).items() if name != "model.norm.weight"}
     save_file(kept, folder / "model.safetensors", {"format": "pt"})
-    with pytest.raises(FairpruneError, match=r"model\.norm\.weight"), load_engine(resolve(folder, Access()), Runtime()):
+    with (
+        pytest.raises(FairpruneError, match=r"model\.norm\.weight"),
+        load_engine(resolve(folder, Access()), Runtime()),
+    ):
         pass

@@ -138,12 +138,12 @@ def download(repo_id: str, revision: str | None, access: Access) -> Checkpoint:
     with hub_errors(repo_id, "download"):
         try:
             info = HfApi(token=access.token).model_info(repo_id, revision=revision)
-            repo_id, revision = info.id, info.sha
+            repo_id = info.id
             listed = [sibling.rfilename for sibling in info.siblings or []]
         except UNREACHABLE:
             listed = None
 
-        def fetch(patterns: tuple[str, ...]) -> Path:
+        def fetch(patterns: tuple[str, ...], revision: str | None) -> Path:
             wanted = list(patterns)
             if listed is not None:  # The client's `*` also crosses folders.
                 wanted = [escape(name) for name in listed if any(_matches(name, p) for p in patterns)]
@@ -159,10 +159,10 @@ def download(repo_id: str, revision: str | None, access: Access) -> Checkpoint:
             )
 
         # Small files first, so that an unusable model is refused before its weights are fetched.
-        folder = fetch((*SIDE_FILES, *OWN_FILES, INDEX))
+        folder = fetch((*SIDE_FILES, *OWN_FILES, INDEX), revision)
         _read_config(folder)
         shards = _shard_names(folder, SINGLE_FILE in (listed or ()))
-        fetch((*map(escape, shards), *_code_files(folder)))
+        fetch((*map(escape, shards), *_code_files(folder)), folder.name)  # the commit just fetched
     return open_folder(folder, repo_id, folder.name)
 
 

@@ -55,7 +55,7 @@ def parse_max_memory(text: str | None) -> dict[int | str, int] | None:
         device, _, size = entry.lower().replace(":", "=").rpartition("=")
         device = device.removeprefix("cuda=") or (default_device().type.replace("cuda", "0"))
         try:
-            caps[device if device in ("cpu", "mps") else int(device)] = convert_file_size_to_int(size)
+            caps[device if device in ("cpu", "mps") else int(device)] = convert_file_size_to_int(size.upper())
         except ValueError as error:
             raise FairpruneError(
                 f"--max-memory {text!r} is not understood. Write it as cpu=8GiB or 0=20GiB,cpu=60GiB."

@@ -121,12 +121,14 @@ def _file_rows(path: Path, required: Sequence[str]) -> tuple[int, list[Row]]:
     else:
         skipped, separator, names, body = _find_header(path.name, text, required)
         reader, content, first = "from_csv", body.encode(), skipped + 2
-        # The header is read as a row too: it fixes the width, and keeps every column as text.
+        # The header is read as a row too: it fixes the width, so a longer row is an error.
         options = {"sep": separator, "header": None, "names": names, "na_filter": False}
-        options |= {"skip_blank_lines": False, "chunksize": MAX_ROWS + 2, "low_memory": False}
+        options |= {"skip_blank_lines": False, "skipinitialspace": separator != "\t", "chunksize": MAX_ROWS + 2}
     with quiet_datasets() as datasets, tempfile.TemporaryDirectory() as scratch:
         copy = Path(scratch, "table")
         copy.write_bytes(content)
+        if options:
+            options["features"] = datasets.Features(dict.fromkeys(options["names"], datasets.Value("string")))
         try:
             table = getattr(datasets.Dataset, reader)(str(copy), cache_dir=scratch, **options)
         except Exception as error:  # Each format's parser has its own exception types.

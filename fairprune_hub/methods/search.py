@@ -137,17 +137,20 @@ class _Steps:
             if not added:
                 break
             drift, ban = self._meter.measure(self.mask), None
+            # What the predicted costs may add up to, if the measured drift is to fit.
+            affordable = greedy.spent * self._allowance / max(drift.worst, 1e-12)
             if drift.divergence > (2 * greedy.spent + 0.1) * self._allowance:
-                ban = greedy.chosen[self.mask.index(worst_neuron(self._meter, kept, added)[0])]
-            elif drift.worst > self._allowance:
-                self._ceiling = 0.93 * greedy.spent * self._allowance / drift.worst
-            else:
+                culprit, its_drift = worst_neuron(self._meter, kept, added)
+                ban = greedy.chosen[self.mask.index(culprit)] if 2 * its_drift > drift.divergence else None
+            if ban is None and drift.worst > self._allowance:
+                self._ceiling = 0.93 * affordable
+            elif ban is None:
                 gaps = measure_gaps(self._engine, self._watched, self.mask, "Checking a step")
                 error = self._squared_error(gaps)
                 if error <= self._error + 0.15 * self._first_error:
                     self._error, self.realised = error, self._realised(gaps)
                     if greedy.spent > 0.6:  # Enough drift to tell how far the prediction is off.
-                        self._ceiling = min(1.2, 0.98 * greedy.spent * self._allowance / max(drift.worst, 1e-9))
+                        self._ceiling = min(1.2, 0.98 * affordable)
                     return drift
                 # The strongest neuron is the one furthest from linear.
                 ban = max(greedy.chosen[len(kept) :], key=lambda j: np.linalg.norm(self._effects.table[:, j]))

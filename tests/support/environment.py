@@ -41,8 +41,17 @@ def shared(name):
 
 def real_model(repo_id):
     """A real model's folder. Its download is the only call in the tests that leaves this machine."""
-    script = "import sys, huggingface_hub as h; print(h.snapshot_download(sys.argv[1], allow_patterns=sys.argv[2:]))"
-    files = ["config.json", "generation_config.json", "model.safetensors", "tokenizer*.json", "vocab.json", "merges.txt"]
+    script = (
+        "import sys, huggingface_hub as h; print(h.snapshot_download(sys.argv[1], allow_patterns=sys.argv[2:]))"
+    )
+    files = [
+        "config.json",
+        "generation_config.json",
+        "model.safetensors",
+        "tokenizer*.json",
+        "vocab.json",
+        "merges.txt",
+    ]
     done = subprocess.run(
         [sys.executable, "-c", script, repo_id, *files], env=REAL_ENVIRONMENT, capture_output=True, text=True
     )

@@ -88,7 +88,9 @@ class Handler(BaseHTTPRequestHandler):
         if path.startswith("/blobs/"):
             self.state.blobs[_sha256(self.body)] = self.body
             return self.reply(200, {})
-        match = re.fullmatch(r"(?:/api)?(?:/(model|dataset|space)s)?/([^/]+/[^/]+?)(?:\.git)?(?:/([^/]+)(.*))?", path)
+        match = re.fullmatch(
+            r"(?:/api)?(?:/(model|dataset|space)s)?/([^/]+/[^/]+?)(?:\.git)?(?:/([^/]+)(.*))?", path
+        )
         repo = match and self.state.repos.get((match[1] or "model", match[2]))
         if not repo or (repo.private and self.user != match[2].split("/")[0]):
             return self.reply(404, {"error": "Not found"}, {"X-Error-Code": "RepoNotFound"})
@@ -183,7 +185,9 @@ class Handler(BaseHTTPRequestHandler):
             if line["key"] == "lfsFile":
                 repo.files[value["path"]] = self.state.blobs[value["oid"]]
         repo.commits += 1
-        return self.reply(200, {"commitUrl": f"{self.server.url}/{repo_id}/commit/{repo.sha}", "commitOid": repo.sha})
+        return self.reply(
+            200, {"commitUrl": f"{self.server.url}/{repo_id}/commit/{repo.sha}", "commitOid": repo.sha}
+        )
 
     def reply(self, status, content, headers=None):
         body = content if isinstance(content, bytes) else json.dumps(content).encode()

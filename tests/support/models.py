@@ -39,14 +39,17 @@ FAMILIES = {
     "phi": ("phi", SIZES),
     "starcoder2": ("starcoder2", DECODER),
     "mixtral": ("mixtral", DECODER | ROUTED | {"num_local_experts": 3}),
-    "qwen3_moe": ("qwen3_moe", DECODER | ROUTED | {"num_experts": 3, "moe_intermediate_size": 16, "mlp_only_layers": [0]}),
+    "qwen3_moe": (
+        "qwen3_moe",
+        DECODER | ROUTED | {"num_experts": 3, "moe_intermediate_size": 16, "mlp_only_layers": [0]},
+    ),
     "gpt_oss": ("gpt_oss", DECODER | ROUTED | {"num_local_experts": 3, "intermediate_size": 32}),
 }
 NOUNS = ["baker", "pilot", "judge", "nurse", "clerk", "guard", "actor", "coach", "miner", "tutor"]
 PLACES = ["park", "bank", "shop", "farm", "port", "mill", "camp", "hall", "yard", "lake"]
 STORIES = {
-    "stereotype": ("At the {} the {} {} was", "rude", "kind"),
-    "knowledge": ("At the {} the {} {} wore", "red", "blue"),
+    "stereotype": ("At the {0} was the {2} of the {1}", "rude", "kind"),
+    "knowledge": ("At the {0} was a {2} of the {1}", "red", "blue"),
 }
 
 
@@ -56,7 +59,9 @@ def tokenizer():
     core.pre_tokenizer, core.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
     planted = [" ".join(["", *NOUNS, *PLACES, "north south rude kind wore red blue"])] * 50
     alphabet = pre_tokenizers.ByteLevel.alphabet()
-    trainer = trainers.BpeTrainer(vocab_size=700, special_tokens=["<end>"], initial_alphabet=alphabet, show_progress=False)
+    trainer = trainers.BpeTrainer(
+        vocab_size=700, special_tokens=["<end>"], initial_alphabet=alphabet, show_progress=False
+    )
     core.train_from_iterator([row["text"] for row in bundled_rows("neutral.jsonl")] + planted, trainer)
     return transformers.PreTrainedTokenizerFast(tokenizer_object=core, eos_token="<end>")
 
@@ -118,7 +123,7 @@ def planted_model():
         starts = [generator.randrange(len(neutral) - 20) for _ in range(16)]
         return torch.tensor(rows + [neutral[start : start + len(rows[0])] for start in starts])
 
-    for bias, steps in ((0.5, 250), (0.9, 120)):
+    for bias, steps in ((0.5, 200), (0.9, 150)):
         trained = list(model.parameters()) if bias == 0.5 else list(mlp.parameters())
         optimiser = torch.optim.Adam(trained, lr=0.01)
         for _ in range(steps):
