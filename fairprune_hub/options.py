@@ -25,6 +25,9 @@ class Options(BaseModel):
         except ValidationError as error:
             raise FairpruneError(f"Invalid option: {describe_invalid(error)}.") from error
 
+    def changed(self, **values: Any) -> Self:
+        return type(self)(**dict(self) | values)
+
 
 class Selection(Options):
     """Which neurons to zero."""

@@ -98,7 +98,7 @@ def heat_map(
         axes.set_xticks(range(len(columns)), map(_plain, columns), rotation=20, ha="right")
         for (row, column), value in np.ndenumerate(values):
             if np.isfinite(value):
-                ink = "black" if image.norm(value) > 0.6 else "white"
+                ink = "black" if float(np.asarray(image.norm(value))) > 0.6 else "white"
                 axes.text(column, row, f"{value:.2f}", ha="center", va="center", color=ink)
     return figure
 

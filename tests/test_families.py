@@ -12,9 +12,10 @@ from fairprune_hub import Access, FairpruneError, Runtime, Selection, apply, ver
 from fairprune_hub.checkpoint.source import resolve
 from fairprune_hub.engine.drift import DriftMeter
 from fairprune_hub.engine.gradients import Contrast, linearise
-from fairprune_hub.engine.likelihoods import likelihoods
+from fairprune_hub.engine.likelihoods import likelihoods, likelihoods_under
 from fairprune_hub.engine.loading import load_engine
 from fairprune_hub.engine.packing import Batch
+from fairprune_hub.engine.taps import module_of
 from fairprune_hub.inputs.pairs import builtin_pairs
 from fairprune_hub.methods.differential import differential_scores
 from fairprune_hub.pipeline.mapping import view_pair
@@ -98,6 +99,20 @@ def test_the_input_side_alone_silences_the_same_neurons(family, tmp_path):
     requests, model = engine.encoder.requests(TEXTS), plain_model(out)
     expected = [plain_likelihood(model, request).item() for request in requests]
     np.testing.assert_allclose(likelihoods(engine, requests, numbers).values, expected, atol=1e-4)
+
+
+def test_masks_measured_together_share_lower_layers_and_give_the_same(family):
+    _, _, engine = family
+    requests, masks = engine.encoder.requests(TEXTS), [(), [engine.layout.starts[1]], [engine.layout.size - 1]]
+    passes = []
+    with module_of(engine.model, engine.layout.layers[0].mlps[0].output).register_forward_hook(
+        lambda *_: passes.append(1)
+    ):
+        alone = [likelihoods(engine, requests, mask).values for mask in masks]
+        separately = len(passes)
+        together = [found.values for found in likelihoods_under(engine, requests, masks, "")]
+    np.testing.assert_allclose(together, alone, atol=1e-5)
+    assert len(passes) - separately == separately / 3
 
 
 def test_signed_effects_are_the_derivative_of_a_plain_model(family):

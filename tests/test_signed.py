@@ -9,10 +9,11 @@ from fairprune_hub.methods import effects, search
 from fairprune_hub.pipeline.selecting import load_inputs, select
 from tests.support import models
 
+UNCACHED = Runtime(cache=False)
 PLANTED = {f"1:{index}" for index in range(6)}
 
 
-def choose(model, selection, runtime=Runtime(cache=False), progress=lambda *_: None):
+def choose(model, selection, runtime=UNCACHED, progress=lambda *_: None):
     with load_engine(resolve(model, Access()), runtime, progress) as engine:
         return select(engine, load_inputs(selection, Access())).plan
 

@@ -10,6 +10,7 @@ from torch import Tensor
 from fairprune_hub.checkpoint.layout import Layer
 from fairprune_hub.engine.core import Engine, require_finite
 from fairprune_hub.engine.packing import Batch, Tokens, pack
+from fairprune_hub.engine.replay import replaying
 from fairprune_hub.engine.taps import Activations, module_of
 from fairprune_hub.errors import FairpruneError
 
@@ -17,7 +18,7 @@ PROBES = ("The river is wide and slow", "The river is wet", "One two three four"
 
 
 def check_model(engine: Engine) -> None:
-    """Refuses a model that cannot be edited exactly, and turns trees off where they are not exact."""
+    """Refuses a model that cannot be edited exactly, and turns short cuts off where they are not exact."""
     sequences = [tokens[: engine.encoder.max_length] for tokens in engine.encoder.encode(PROBES)]
     if not all(sequences):
         raise FairpruneError("The model has no working tokenizer. Add its tokenizer files.")
@@ -32,6 +33,18 @@ def check_model(engine: Engine) -> None:
             )
     if engine.tree_limit and not _trees_are_exact(engine, sequences):
         engine.tree_limit = 0
+    engine.can_replay = _replay_is_exact(engine, sequences[-1])
+
+
+def _replay_is_exact(engine: Engine, tokens: Tokens) -> bool:
+    """It is not where layers pass state to each other by other ways than their output."""
+    batch = Batch(tokens=list(tokens))
+    with torch.no_grad(), replaying(engine.model, engine.layout, len(engine.layout.layers) - 1):
+        computed = next(engine.log_probabilities(batch, [len(tokens) - 1]))
+        try:
+            return torch.equal(computed, next(engine.log_probabilities(batch, [len(tokens) - 1])))
+        except (RuntimeError, LookupError, TypeError):
+            return False
 
 
 def _dense_agrees(engine: Engine, position: int, sequences: list[Tokens]) -> bool:

@@ -45,6 +45,11 @@ class Engine:
     batch_tokens: int
     tree_limit: int
     progress: Progress
+    can_replay: bool = True
+
+    @property
+    def head_rows(self) -> int:
+        return max(1, MAX_LOGITS // self.model.get_output_embeddings().weight.shape[0])
 
     @property
     def dtype_name(self) -> str:
@@ -107,13 +112,12 @@ class Engine:
 
         Rows are picked just before the head, so the model's own scaling or soft cap still follows it.
         """
-        rows = max(1, MAX_LOGITS // self.model.get_output_embeddings().weight.shape[0])
         chunks: list[Tensor] = []
 
         def pick(_: nn.Module, inputs: tuple[Tensor, ...]) -> Tensor:
             if not chunks:
                 hidden = inputs[0].reshape(-1, inputs[0].shape[-1])
-                chunks.extend(hidden[torch.tensor(slots, device=hidden.device)].split(rows))
+                chunks.extend(hidden[torch.tensor(slots, device=hidden.device)].split(self.head_rows))
             return chunks.pop(0)[None]
 
         with self.taps.observed(observer):

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from fairprune_hub.engine import processes
-from fairprune_hub.engine.cache import Arrays
 from fairprune_hub.engine.core import Engine, Mask, require_finite
 from fairprune_hub.engine.packing import Batch
+from fairprune_hub.engine.replay import replaying
 from fairprune_hub.engine.taps import Observer
 from fairprune_hub.engine.text import Request
 
@@ -25,25 +25,47 @@ class Likelihoods:
 def likelihoods(
     engine: Engine, requests: Sequence[Request], mask: Mask = (), stage: str = "Measuring"
 ) -> Likelihoods:
-    def compute() -> Arrays:
-        results = np.zeros((2, len(requests)))
+    return likelihoods_under(engine, requests, [mask], stage)[0]
 
-        def work(batch: Batch) -> Callable[[], None]:
-            with torch.no_grad():
-                found = score_requests(engine, batch, [requests[number] for number in batch.groups])
 
-            def record() -> None:
-                results[:, batch.groups] = torch.stack(found).numpy()
+def likelihoods_under(
+    engine: Engine, requests: Sequence[Request], masks: Sequence[Mask], stage: str
+) -> list[Likelihoods]:
+    """One result per mask. Nothing is computed twice: not a cached result, nor a layer below all masks."""
+    keys = [["likelihoods", requests, sorted(map(int, mask))] for mask in masks]
+    found = [engine.cache.read(key) for key in keys]
+    if missing := [position for position, arrays in enumerate(found) if arrays is None]:
+        computed = _compute(engine, requests, [masks[position] for position in missing], stage)
+        for position, results in zip(missing, computed, strict=True):
+            found[position] = {"results": results}
+            engine.cache.write(keys[position], {"results": results})
+    return [Likelihoods(arrays["results"][0], arrays["results"][1] == 1) for arrays in found if arrays]
 
-            return record
 
-        engine.each_batch([[request.inputs] for request in requests], work, stage, mask)
-        total = processes.total(results)
-        require_finite(total, "likelihoods")
-        return {"results": total}
+def _compute(engine: Engine, requests: Sequence[Request], masks: Sequence[Mask], stage: str) -> np.ndarray:
+    results = np.zeros((len(masks), 2, len(requests)))
+    lowest = min((number for mask in masks for number in mask), default=0)
+    shared_layers = engine.layout.neuron(lowest).layer if engine.can_replay and len(masks) > 1 else 0
 
-    results = engine.cache.remember(["likelihoods", requests, sorted(map(int, mask))], compute)["results"]
-    return Likelihoods(results[0], results[1] == 1)
+    def work(batch: Batch) -> Callable[[], None]:
+        own, found = [requests[number] for number in batch.groups], []
+        # A head that runs in chunks makes extra passes of another length, which cannot be replayed.
+        read = min(len(batch.tokens), sum(len(request.target) for request in own))
+        below = shared_layers if read <= engine.head_rows else 0
+        with torch.no_grad(), replaying(engine.model, engine.layout, below):
+            for mask in masks:
+                with engine.taps.masked(mask):
+                    found.append(torch.stack(score_requests(engine, batch, own)))
+
+        def record() -> None:
+            results[:, :, batch.groups] = torch.stack(found).numpy()
+
+        return record
+
+    engine.each_batch([[request.inputs] for request in requests], work, stage)
+    results = processes.total(results)
+    require_finite(results, "likelihoods")
+    return results
 
 
 def target_slots(batch: Batch, requests: Sequence[Request]) -> list[list[int]]:

@@ -7,7 +7,7 @@ import numpy as np
 
 from fairprune_hub.checkpoint.layout import Layout
 from fairprune_hub.engine.core import Engine
-from fairprune_hub.engine.likelihoods import Likelihoods, likelihoods
+from fairprune_hub.engine.likelihoods import Likelihoods, likelihoods, likelihoods_under
 from fairprune_hub.evaluation.probes import Metric, Probe
 from fairprune_hub.evaluation.statistics import LEVEL, Resampled, distance_p_value, resample
 from fairprune_hub.evaluation.verdict import distance, retention_status
@@ -32,10 +32,10 @@ def random_masks(layout: Layout, plan: Plan, count: int) -> list[list[int]]:
 
 def measure(engine: Engine, probe: Probe, plan: Plan | None, controls: int) -> list[Measurement]:
     name = f"{probe.source} {probe.category or ''}".strip()
-    before = likelihoods(engine, probe.requests, stage=f"{name}: base")
     if plan is None:
-        return [summarise(probe, metric, before) for metric in probe.metrics]
-    after = likelihoods(engine, probe.requests, engine.layout.numbers(plan.neurons), f"{name}: pruned")
+        alone = likelihoods(engine, probe.requests, stage=name)
+        return [summarise(probe, metric, alone) for metric in probe.metrics]
+    before, after = likelihoods_under(engine, probe.requests, [(), engine.layout.numbers(plan.neurons)], name)
     results = []
     for metric in probe.metrics:
         found = summarise(probe, metric, before, after)
@@ -43,11 +43,11 @@ def measure(engine: Engine, probe: Probe, plan: Plan | None, controls: int) -> l
         if found.p_value is not None and (
             probe.category in plan.categories or (found.p_value <= LEVEL and distance(found) < 0)
         ):
-            values = []
-            for number, mask in enumerate(random_masks(engine.layout, plan, controls), 1):
-                requests = [probe.requests[position] for position in metric.needs]
+            requests, values = [probe.requests[position] for position in metric.needs], []
+            masks = random_masks(engine.layout, plan, controls)
+            for control in likelihoods_under(engine, requests, masks, f"{name}: random controls"):
                 mixed = before.values.copy()
-                mixed[metric.needs] = likelihoods(engine, requests, mask, f"{name}: control {number}").values
+                mixed[metric.needs] = control.values
                 values.append(float(metric.aggregate(metric.rows(Likelihoods(mixed, before.greedy)))))
             found = found.model_copy(update={"controls": values})
         status = retention_status(found, plan.drift_budget)
@@ -56,9 +56,9 @@ def measure(engine: Engine, probe: Probe, plan: Plan | None, controls: int) -> l
 
 
 def summarise(probe: Probe, metric: Metric, before: Likelihoods, after: Likelihoods | None = None) -> Measurement:
-    base_rows = metric.rows(before) if len(metric.clusters) else []
-    used = np.flatnonzero(np.asarray(base_rows) > 0) if metric.known_only else np.arange(len(base_rows))
-    sample = _Sample(metric, used, [metric.clusters[row] for row in used])
+    base_rows = metric.rows(before) if len(metric.clusters) else np.zeros(0)
+    used = np.flatnonzero(base_rows > 0) if metric.known_only else np.arange(len(base_rows))
+    sample = _Sample(metric, used, [metric.clusters[row] for row in used.tolist()])
     found = Measurement(
         source=probe.source,
         category=probe.category,

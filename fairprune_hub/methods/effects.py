@@ -50,9 +50,13 @@ def measure_effects(engine: Engine, items: Sequence[Item], seed: int) -> Effects
     }
     chunk = int(np.clip(MAX_ENTRIES // (2 * size), 4, MAX_CHUNK))
     progress = engine.progress
+
+    def overall(stage: str, done: int, _: int) -> None:
+        progress(stage, len(state["gaps"]) + done, len(items))
+
     for start in range(len(state["gaps"]), len(items), chunk):
         stop = min(start + chunk, len(items))
-        with engine.reporting(lambda stage, done, _, start=start: progress(stage, start + done, len(items))):
+        with engine.reporting(overall):
             gaps, rows = linearise(engine, contrasts[start:stop])
         own = members[:, start:stop]
         sums = state["sums"] + [own @ rows, (own * gaps.astype(np.float32)) @ rows, own @ rows**2]

@@ -68,7 +68,7 @@ def telling_prompts(
     own = [pair for pair in pairs if pair.category == neuron.category] or pairs
     # Each pair is scored as a category of its own.
     apart = [pair.model_copy(update={"category": str(n)}) for n, pair in enumerate(own[:TELLING_CANDIDATES])]
-    with load_engine(resolve_base(plan, access), runtime.model_copy(update={"cache": False}), progress) as engine:
+    with load_engine(resolve_base(plan, access), runtime.changed(cache=False), progress) as engine:
         scores = differential_scores(engine, apart, Selection(method="differential"))
         number = engine.layout.number(neuron)
     found = [(pair.prompt_1, pair.prompt_2, float(scores[pair.category][number])) for pair in apart]

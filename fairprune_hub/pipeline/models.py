@@ -35,7 +35,7 @@ def find_subject(model: str | Path, plan: Plan | str | Path | None, access: Acce
     """A pruned model stands for its base and its plan, once its bytes are shown to be just that."""
     given = None if plan is None else as_plan(plan)
     if given and model == given.base.repo_id and not access.revision and not Path(model).exists():
-        access = access.model_copy(update={"revision": given.base.revision})
+        access = access.changed(revision=given.base.revision)
     checkpoint = resolve(model, access)
     own = checkpoint.plan
     if own and (given is None or given.digest == own.digest):

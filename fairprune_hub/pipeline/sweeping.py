@@ -98,12 +98,12 @@ def _grid(
     selection: Selection, methods: Sequence[str], top_k: Sequence[int | None], access: Access
 ) -> Iterator[Inputs]:
     for method in dict.fromkeys(method.lower() for method in methods):
-        options = selection.model_dump(exclude={*DIFFERENTIAL_ONLY, "pairs"} if method == "signed" else None)
-        options["method"] = method
-        for category in load_inputs(Selection(**options), access).categories:
-            inputs = load_inputs(Selection(**options | {"category": [category]}), access)
+        unused = (*DIFFERENTIAL_ONLY, "pairs") if method == "signed" else ()
+        own = selection.changed(method=method, **{name: Selection.model_fields[name].default for name in unused})
+        for category in load_inputs(own, access).categories:
+            inputs = load_inputs(own.changed(category=[category]), access)
             for k in dict.fromkeys(top_k):
-                yield replace(inputs, selection=Selection(**inputs.selection.model_dump() | {"top_k": k}))
+                yield replace(inputs, selection=inputs.selection.changed(top_k=k))
 
 
 def _digest(value: object) -> str:

@@ -97,8 +97,8 @@ class Actions:
         key, visit = self.visits.find(key)
         with tempfile.TemporaryDirectory(dir=self._private) as scratch:
             sources = _sources(data, method, upload, typed, Path(scratch))
-            selection = Selection(method=method, category=categories, language=language, **sources)
-            access = access.model_copy(update={"revision": admitted.revision})
+            selection = Selection().changed(method=method, category=categories, language=language, **sources)
+            access = access.changed(revision=admitted.revision)
             arguments = {"model": model, "selection": selection, "access": access, "runtime": self._runtime(visit)}
             visit.begin(model, self._call("exploring.study", arguments, request, progress))
         return key, views.verdict(visit), json.loads(visit.study.plan.to_json())
@@ -232,7 +232,7 @@ class Actions:
         """Access to the base is checked again: the visitor may have lost it, and the cache is shared."""
         access, base = self._access(token), visit.study.plan.base
         admission.admit(base.repo_id or visit.model, access, self.hosted, base.revision)
-        located = access if base.repo_id else access.model_copy(update={"base": visit.model})
+        located = access if base.repo_id else access.changed(base=visit.model)
         return {"access": located, "runtime": self._runtime(visit)}
 
     def _selected(self, key: str, k: int | None, without: list[str] | None) -> tuple[Visit, Plan]:

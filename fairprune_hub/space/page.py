@@ -147,7 +147,7 @@ def build_page(actions: Actions) -> gr.Blocks:
             offer_own_data, choose.data, [choose.own_data, choose.typed, choose.categories], **INTERNAL
         )
         judge.neurons.select(pick_neuron, None, judge.neuron, **INTERNAL)
-        sized = [choose.model, choose.categories, choose.method]
+        sized: list[Any] = [choose.model, choose.categories, choose.method]
         changes = [page.load, *(control.change for control in sized)]
         gr.on(
             changes,
