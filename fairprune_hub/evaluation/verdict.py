@@ -64,7 +64,7 @@ def _verdict(category: str, clear: list[Measurement], measurements: Sequence[Mea
         category=category,
         targeted=category in plan.categories,
         outcome="no clear change",
-        reason="the change in distance from neutral is within noise",
+        reason="the change in distance from neutral could be noise, allowing for all the tests made",
     )
 
     def decided(outcome: str, evidence: list[Measurement], reason: str) -> Verdict:
