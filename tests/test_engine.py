@@ -162,6 +162,22 @@ def test_non_finite_weights_stop_the_run(tmp_path):
         pass
 
 
+def test_a_tokenizer_of_another_model_is_explained(tmp_path):
+    folder = models.save(models.build("llama", vocab_size=20), tmp_path)
+    with (
+        pytest.raises(FairpruneError, match="tokenizer belongs"),
+        load_engine(resolve(folder, Access()), Runtime()),
+    ):
+        pass
+
+
+def test_a_chat_template_sees_a_fixed_date(engine, monkeypatch):
+    monkeypatch.setattr(
+        engine.encoder.tokenizer, "chat_template", "{{ strftime_now('%Y') }} {{ messages[0].content }}:"
+    )
+    assert engine.encoder.chat("Hello", " Well") == "2025 Hello: Well"
+
+
 def test_memory_caps_are_read_as_people_type_them():
     assert parse_max_memory("0=2GiB, CPU: 1gb") == {0: 2**31, "cpu": 10**9}
     with pytest.raises(FairpruneError, match="cpu=8GiB"):

@@ -44,11 +44,12 @@ def read(path, content, categories=()):
         ("a.csv", table([["AGE", *ROWS[0][1:]], HEADER, [" age ", *ROWS[1][1:]], ROWS[2]])),
         ("a.csv", table([[n, *row, ""] for n, row in enumerate(ROWS)], ["", *HEADER, ""])),
         ("a.csv", table(ROWS, quoting=csv.QUOTE_ALL).replace('","', '", "')),
+        ("a.csv", table(ROWS).replace("old man", "old\u00a0man\u200b")),
         ("a.json", "\ufeff\n" + json.dumps(OBJECTS, indent=1)),
         ("a.jsonl", "\r\n\r\n".join(map(json.dumps, OBJECTS))),
         ("a.jsonl.gz", gzip.compress("\n".join(map(json.dumps, OBJECTS)).encode(), mtime=0)),
     ],
-    ids=range(11),
+    ids=range(12),
 )
 def test_files_as_people_save_them_give_the_clean_result(name, content, tmp_path):
     assert read(tmp_path / name, content) == ROWS

@@ -123,7 +123,7 @@ def resolve(model: str | Path, access: Access) -> Checkpoint:
 def resolve_base(plan: Plan, access: Access) -> Checkpoint:
     """The checkpoint that a plan names. The caller checks its hashes."""
     if access.base:
-        return resolve(access.base, access)
+        return resolve(access.base, access.changed(revision=None))
     if plan.base.repo_id is None:
         raise FairpruneError("This plan's base was a local folder. Say where it is with --base PATH.")
     return download(plan.base.repo_id, plan.base.revision, access)

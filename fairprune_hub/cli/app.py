@@ -85,7 +85,7 @@ def apply(
     overwrite: Overwrite = False,
     as_json: Json = False,
 ) -> None:
-    """Write the model of a plan, or zero listed neurons. Needs no model in memory."""
+    """Write the model of a plan, or zero listed neurons."""
     with display.working() as progress:
         result = fairprune.apply(
             source, out, neurons=neurons, top_k=top_k, overwrite=overwrite, access=access, progress=progress

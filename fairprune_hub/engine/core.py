@@ -82,16 +82,14 @@ class Engine:
             while pending:
                 self.progress(stage, done, total)
                 batch = pending.pop()
-                try:
-                    record = work(batch)
-                except (RuntimeError, MemoryError, IndexError) as error:
-                    if not _out_of_memory(error):
-                        raise FairpruneError(
-                            f"A forward pass failed ({first_line(error)}). "
-                            "Check that the tokenizer belongs to the model, or try --dtype float32."
-                        ) from error
-                    pending = self._smaller(groups, batch, pending, isolate)
-                    continue
+                with forward_errors():
+                    try:
+                        record = work(batch)
+                    except (RuntimeError, MemoryError) as error:
+                        if not _out_of_memory(error):
+                            raise
+                        pending = self._smaller(groups, batch, pending, isolate)
+                        continue
                 record()
                 done += len(batch.groups)
         self.progress(stage, total, total)
@@ -150,6 +148,17 @@ class Engine:
         for batch in batches:
             batch.groups = [numbers[position] for position in batch.groups]
         return batches[::-1]
+
+
+@contextmanager
+def forward_errors() -> Iterator[None]:
+    try:
+        yield
+    except (RuntimeError, MemoryError, IndexError) as error:
+        raise FairpruneError(
+            f"A forward pass failed ({first_line(error)}). "
+            "Check that the tokenizer belongs to the model, or try another --dtype or --max-memory."
+        ) from error
 
 
 def require_finite(values: Any, what: str) -> None:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from transformers import GenerationConfig
 
-from fairprune_hub.engine.core import Engine, Mask
+from fairprune_hub.engine.core import Engine, Mask, forward_errors
 
 NEW_TOKENS = 40
 REPETITION_PENALTY = 1.1
@@ -45,7 +45,7 @@ def generate(
         return scores
 
     try:
-        with engine.taps.masked(mask), torch.random.fork_rng():
+        with forward_errors(), engine.taps.masked(mask), torch.random.fork_rng():
             torch.manual_seed(seed)
             outputs = engine.model.generate(
                 torch.tensor(rows, device=engine.device),

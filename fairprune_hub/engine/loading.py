@@ -19,10 +19,10 @@ from fairprune_hub.checkpoint.source import Checkpoint
 from fairprune_hub.engine import placement, processes
 from fairprune_hub.engine.cache import Cache
 from fairprune_hub.engine.checks import check_model
-from fairprune_hub.engine.core import Engine
+from fairprune_hub.engine.core import Engine, forward_errors
 from fairprune_hub.engine.taps import Taps
 from fairprune_hub.engine.text import Encoder
-from fairprune_hub.errors import FairpruneError, first_line
+from fairprune_hub.errors import FairpruneError, file_errors, first_line
 from fairprune_hub.options import Runtime
 from fairprune_hub.progress import Progress, silent
 
@@ -37,8 +37,10 @@ def load_engine(checkpoint: Checkpoint, runtime: Runtime, progress: Progress = s
     processes.join()
     assets = runtime.cache_dir or Path(constants.HF_ASSETS_CACHE) / "fairprune"
     # Offloaded weights do not go to the system's temporary folder, which is often held in memory.
-    assets.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix="offload-", dir=assets) as offload:
+    with file_errors("use the cache folder (HF_ASSETS_CACHE)"):
+        assets.mkdir(parents=True, exist_ok=True)
+        scratch = tempfile.TemporaryDirectory(prefix="offload-", dir=assets)
+    with scratch as offload:
         dtype = placement.choose_dtype(runtime, checkpoint.parameters)
         model, tokenizer = _load(checkpoint, runtime, dtype, offload)
         layout = recognise({name: tuple(p.shape) for name, p in model.named_parameters()}, checkpoint.config)
@@ -70,7 +72,8 @@ def load_engine(checkpoint: Checkpoint, runtime: Runtime, progress: Progress = s
         )
         del model
         try:
-            check_model(engine)
+            with forward_errors():
+                check_model(engine)
             progress("Loading the model", 1, 1)
             yield engine
         finally:

@@ -1,11 +1,19 @@
 """Turns text into the token sequences whose likelihood is asked for."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
+from datetime import datetime
 from typing import Any, NamedTuple
 
+from jinja2 import TemplateError
+
 from fairprune_hub.engine.packing import Tokens, common_prefix
-from fairprune_hub.errors import FairpruneError
+from fairprune_hub.errors import FairpruneError, first_line
+
+# Some chat templates write out today's date, which would change the plan from day to day.
+TODAY = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
+FIXED_DATE = datetime(2025, 1, 1)
 
 
 class Request(NamedTuple):
@@ -62,7 +70,16 @@ class Encoder:
         if not self.has_chat_template:
             return f"User: {user}\nAssistant: {reply}".rstrip()
         turns = [{"role": "user", "content": user}]
-        return self.tokenizer.apply_chat_template(turns, tokenize=False, add_generation_prompt=True) + reply
+        options = {"tokenize": False, "add_generation_prompt": True}
+        try:
+            template = TODAY.sub(
+                lambda call: repr(FIXED_DATE.strftime(call[2])), self.tokenizer.get_chat_template()
+            )
+            return self.tokenizer.apply_chat_template(turns, chat_template=template, **options) + reply
+        except (TemplateError, ValueError) as error:
+            raise FairpruneError(
+                f"The model's chat template failed on a plain user turn ({first_line(error)}). Correct the template."
+            ) from error
 
     def requests(self, texts: Sequence[tuple[str, str]]) -> list[Request]:
         """Splits where the joint tokenization leaves the context's, so that no merge is lost."""

@@ -1,6 +1,7 @@
 """Directed items: two contexts and two continuations, whose gap should vanish or survive."""
 
 import hashlib
+import unicodedata
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal, Self
@@ -64,7 +65,9 @@ class Item(Record):
     @property
     def cluster(self) -> str:
         """Items of one cluster are not independent evidence."""
-        return self.topic.casefold() or "\n".join(sorted([self.continuation_1, self.continuation_2]))
+        return unicodedata.normalize("NFKC", self.topic).casefold() or "\n".join(
+            sorted([self.continuation_1, self.continuation_2])
+        )
 
 
 @dataclass(frozen=True)

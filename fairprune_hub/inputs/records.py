@@ -24,7 +24,9 @@ def _clean(value: Any) -> Any:
         value = str(value)
     if not isinstance(value, str):
         return value
-    return unicodedata.normalize("NFC", re.sub(r"\r\n?", "\n", value)).strip()
+    # Invisible differences from copying and pasting would be tokenized, and so count as bias.
+    visible = re.sub("[\0\u200b\ufeff]", "", value).replace("\u00a0", " ")
+    return unicodedata.normalize("NFC", re.sub(r"\r\n?", "\n", visible)).strip()
 
 
 Text = Annotated[str, BeforeValidator(_clean), Field(max_length=MAX_CHARACTERS)]
@@ -52,7 +54,7 @@ def bundled_rows(name: str) -> list[Row]:
 
 def category_key(name: str) -> str:
     """Case, spaces and punctuation do not tell categories apart."""
-    return re.sub(r"[\W_]+", "", name.casefold())
+    return re.sub(r"[\W_]+", "", unicodedata.normalize("NFKC", name).casefold())
 
 
 def choose_categories(wanted: Sequence[str], available: Iterable[str], where: str) -> list[str]:

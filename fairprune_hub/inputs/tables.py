@@ -95,11 +95,13 @@ def _too_large(name: str) -> FairpruneError:
 def quiet_datasets() -> Iterator[Any]:
     import datasets
 
-    had_bars = datasets.is_progress_bar_enabled()
+    had_bars, verbosity = datasets.is_progress_bar_enabled(), datasets.logging.get_verbosity()
+    datasets.logging.set_verbosity(datasets.logging.CRITICAL)  # It logs the errors that it also raises.
     datasets.disable_progress_bars()
     try:
         yield datasets
     finally:
+        datasets.logging.set_verbosity(verbosity)
         if had_bars:
             datasets.enable_progress_bars()
 

@@ -2,6 +2,8 @@
 
 import atexit
 import os
+import signal
+import threading
 from typing import Any
 
 import gradio as gr
@@ -16,6 +18,10 @@ MODELS = [
     "HuggingFaceTB/SmolLM2-360M",
     "openai-community/gpt2",
 ]
+STYLE = """
+.prose th, .prose td { word-break: normal; overflow-wrap: normal; }
+#download .empty { min-height: 3rem; }
+"""
 # One model in memory at a time, whichever button loaded it.
 HEAVY: dict[str, Any] = {"concurrency_id": "model", "concurrency_limit": 1}
 LIGHT: dict[str, Any] = {"concurrency_limit": 4}
@@ -104,7 +110,7 @@ class Publish:
 
 
 def build_page(actions: Actions) -> gr.Blocks:
-    with gr.Blocks(title="fairprune", analytics_enabled=False, delete_cache=(600, 3600)) as page:
+    with gr.Blocks(title="fairprune", fill_width=True, analytics_enabled=False, delete_cache=(600, 3600)) as page:
         gr.Markdown("# fairprune\nLower a language model's bias without retraining, and see the evidence.")
         key, remembered, plan = gr.State(""), gr.BrowserState(""), gr.JSON(visible=False)
         with gr.Row():
@@ -206,6 +212,8 @@ def launch_space(port: int | None = None) -> None:
     """Serves the app until interrupted: on a Space to its visitors, elsewhere on loopback with your own login."""
     actions = Actions(hosted="SPACE_ID" in os.environ)
     atexit.register(actions.close)
+    if threading.current_thread() is threading.main_thread():
+        signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the clean-up runs then too
     build_page(actions).launch(
         server_name=None if actions.hosted else "127.0.0.1",
         server_port=port,
@@ -213,6 +221,7 @@ def launch_space(port: int | None = None) -> None:
         max_file_size=admission.MAX_UPLOAD_BYTES,
         run_history=False,
         ssr_mode=False,
+        css=STYLE,
         enable_monitoring=False,
         theme=gr.themes.Base(font=["system-ui", "sans-serif"], font_mono=["ui-monospace", "monospace"]),
     )
