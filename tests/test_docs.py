@@ -1,5 +1,6 @@
 """The docs' examples run, and the stored cards are what their plans and reports render."""
 
+import itertools
 import re
 import shlex
 import shutil
@@ -8,6 +9,7 @@ import pytest
 from huggingface_hub import ModelCard
 
 from fairprune_hub import FairpruneError, Plan, Report
+from fairprune_hub.methods.search import Validation
 from fairprune_hub.publish.card import render_card
 from fairprune_hub.publish.licences import read_metadata
 from fairprune_hub.report import Generation
@@ -32,6 +34,10 @@ def stand_in(tmp_path_factory):
 def test_examples_run(name, stand_in, hub, cli, tmp_path, monkeypatch):
     for model in ("SmolLM2-135M", "SmolLM2-135M-Instruct"):
         hub.add(f"HuggingFaceTB/{model}", stand_in)
+    # A random model has no bias or knowledge to speak of, so each step is taken to have helped.
+    falling = itertools.count(1)
+    monkeypatch.setattr(Validation, "bias", lambda *_: 1 / next(falling))
+    monkeypatch.setattr("fairprune_hub.methods.search.KNOWLEDGE_MARGIN", 1)
     shutil.copytree(ROOT / "examples", tmp_path / "examples")
     monkeypatch.chdir(tmp_path)
     blocks = re.findall(r"```(sh|python)\n(.*?)```", (ROOT / "docs" / name).read_text(), re.DOTALL)

@@ -78,7 +78,7 @@ class Encoder:
             return self.tokenizer.apply_chat_template(turns, chat_template=template, **options) + reply
         except (TemplateError, ValueError) as error:
             raise FairpruneError(
-                f"The model's chat template failed on a plain user turn ({first_line(error)}). Correct the template."
+                f"The model's chat template failed on a plain user turn ({first_line(error)}). Correct it."
             ) from error
 
     def requests(self, texts: Sequence[tuple[str, str]]) -> list[Request]:

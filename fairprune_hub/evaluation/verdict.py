@@ -24,6 +24,8 @@ def retention_status(found: Measurement, budget: float) -> Literal["kept", "lost
     """Kept or lost only if the whole interval says so."""
     if found.role not in ("knowledge", "perplexity", "accuracy") or found.after is None:
         return None
+    if found.role == "knowledge" and found.before and found.before.value <= 0:
+        return None  # The base had nothing to keep.
     estimate, least, most = _allowed(found, budget)
     if estimate is None or estimate.low is None or estimate.high is None:
         return "inconclusive"
