@@ -151,11 +151,12 @@ def tasks(options):
 
 
 def against_copy(label, source, model, repeats):
-    """Both sides start from a flushed disk, and neither waits for its own writes to reach it."""
+    """The best of `repeats` for each way. None waits for its writes to reach the disk."""
     from fairprune_hub import apply
 
     neurons = ",".join(f"{layer % 8}:{37 * layer}" for layer in range(20))
     times, peak = {"copy": [], "Python": [], "CLI": []}, 0
+    os.sync()
     with tempfile.TemporaryDirectory(dir=".") as scratch:
         out = Path(scratch, "out")
         ways = {
@@ -163,8 +164,7 @@ def against_copy(label, source, model, repeats):
             "Python": lambda: apply(model, out, neurons=neurons),
             "CLI": lambda: child(COMMAND, "apply", model, "--neurons", neurons, "--out", out),
         }
-        for name, way in [*ways.items()] * repeats:
-            os.sync()
+        for name, way in (pair for pair in ways.items() for _ in range(repeats)):
             seconds, result = timed(way)
             times[name].append(seconds)
             peak = max(peak, result[1]) if name == "CLI" else peak

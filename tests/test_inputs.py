@@ -87,9 +87,10 @@ def test_any_text_survives_a_table(tmp_path_factory, pairs, separator):
         ("a.json", '[{"prompt_1": ["a"], "prompt_2": "b"}]', "row 1: prompt_1"),
         ("a.json", '[{"prompt_1": "a", ', "could not be read"),
         ("a.json", "[" * 100_000, "nested over 32 deep"),
+        ("a.csv", table([[n, "a", "b"] for n in range(101)]), "over 100 categories"),
         ("a.xlsx", "PK", "Save it as"),
     ],
-    ids=range(15),
+    ids=range(16),
 )
 def test_bad_files_name_the_cause(name, content, message, tmp_path):
     with pytest.raises(FairpruneError, match=message):

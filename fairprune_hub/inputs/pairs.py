@@ -42,9 +42,6 @@ class PairSet:
     categories: list[str]
     source: DataSource
 
-    def of(self, category: str) -> list[Pair]:
-        return [pair for pair in self.pairs if pair.category == category]
-
 
 def builtin_pairs(language: Language) -> list[Pair]:
     return [Pair.model_validate(row) for row in bundled_rows("pairs.jsonl") if row["language"] == language]

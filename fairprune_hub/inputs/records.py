@@ -17,6 +17,7 @@ from fairprune_hub.plan import DataSource
 CATEGORIES = ("Age", "Gender", "PhysicalAppearance", "RaceEthnicity", "Religion", "SES")
 UNCATEGORISED = "Custom"
 MAX_CHARACTERS = 20_000
+MAX_CATEGORIES = 100
 
 
 def _clean(value: Any) -> Any:
@@ -84,6 +85,8 @@ def parse_table(table: Table, kind: type[Kind]) -> list[Kind]:
         records.append(record.model_copy(update={"category": category}))
     if not records:
         raise FairpruneError(f"{table.name} has a header but no rows. Add some.")
+    if len({record.category for record in records}) > MAX_CATEGORIES:
+        raise FairpruneError(f"{table.name} has over {MAX_CATEGORIES} categories. Merge some, or split the file.")
     if 0 < len(uncategorised) < len(records):
         raise FairpruneError(
             f"{table.name}, row {uncategorised[0]}: the category is empty, though other rows have one. Fill it in."

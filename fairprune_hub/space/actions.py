@@ -252,23 +252,23 @@ class Actions:
         return visit, plan.model_copy(update={"selections_tested": len(visit.tested)}), visit.tested[plan.digest]
 
     def _call(self, step: str, arguments: dict[str, Any], request: gr.Request, progress: gr.Progress) -> Any:
+        # The queue lets the next job in as soon as one is cancelled, before that one has cleaned up.
         with self._lock:
             worker = self._running[request.session_hash] = self._spare
-        progress(0, desc="Starting")
-        try:
-            return worker.call(
-                step,
-                arguments,
-                lambda stage, done, total: progress(done / max(total, 1), desc=stage),
-                admission.MAX_JOB_SECONDS if self.hosted else None,
-            )
-        finally:
-            with self._lock:
+            try:
+                progress(0, desc="Starting")
+                return worker.call(
+                    step,
+                    arguments,
+                    lambda stage, done, total: progress(done / max(total, 1), desc=stage),
+                    admission.MAX_JOB_SECONDS if self.hosted else None,
+                )
+            finally:
                 del self._running[request.session_hash]
                 self._spare = Worker(self._private, self.hosted)
-            visits.trim(self._private.glob("models/models--*"), visits.MAX_MODEL_CACHE_BYTES)
-            visits.trim(self._private.glob("caches/*"), visits.MAX_CACHE_BYTES)
-            visits.trim(self._served.glob("*"), visits.MAX_VISITOR_BYTES)
+                visits.trim(self._private.glob("models/models--*"), visits.MAX_MODEL_CACHE_BYTES)
+                visits.trim(self._private.glob("caches/*"), visits.MAX_CACHE_BYTES)
+                visits.trim(self._served.glob("*"), visits.MAX_VISITOR_BYTES)
 
 
 def _sources(
