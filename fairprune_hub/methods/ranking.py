@@ -12,6 +12,8 @@ from fairprune_hub.plan import Neuron, PassedOver, best_first
 
 HEADROOM = 0.65
 """The share of the budget that selection may use, since other text drifts differently."""
+RANKING_HEADROOM = 0.45
+"""A ranking gets less: unlike the search, it does not make its neurons' pushes on the loss cancel."""
 FAIR_SHARES = 3
 """One neuron may take this many equal shares of what is left, so that the first does not take it all."""
 DEPTH = 50
@@ -22,9 +24,9 @@ QUICK_PASSAGES = 8
 Scores = Mapping[str, np.ndarray]
 
 
-def drift_allowance(budget: float) -> float:
+def drift_allowance(budget: float, headroom: float = HEADROOM) -> float:
     """In nats per token."""
-    return HEADROOM * math.log1p(budget)
+    return headroom * math.log1p(budget)
 
 
 def ranked(layout: Layout, scores: Scores, depth: int) -> Iterator[Neuron]:
@@ -45,7 +47,7 @@ def top_neurons(layout: Layout, scores: Scores, k: int) -> list[Neuron]:
 def guarded_neurons(
     layout: Layout, scores: Scores, k: int, meter: DriftMeter, budget: float
 ) -> tuple[list[Neuron], list[PassedOver]]:
-    allowance = drift_allowance(budget)
+    allowance = drift_allowance(budget, RANKING_HEADROOM)
     top = top_neurons(layout, scores, k)
     if meter.measure(layout.numbers(top)).worst <= allowance:
         return top, []
