@@ -1,6 +1,6 @@
 """Prints each speed as a ratio to its peer, both timed in this run. Run nothing beside it.
 
-python benchmarks/speed.py DATA_FOLDER [--only scoring,tasks,apply,shards,memory] [--model ID] ...
+python benchmarks/speed.py DATA_FOLDER [--only scoring,tasks,apply,shards,memory,offload] [--model ID] ...
 """
 
 import argparse
@@ -209,7 +209,46 @@ def memory(options):
     print(f"--help: {min(child(COMMAND, '--help')[0] for _ in range(3)):.2f} s")
 
 
-PARTS = {"scoring": scoring, "tasks": tasks, "apply": apply_real, "shards": apply_shards, "memory": memory}
+SCORE_BOTH_WAYS = """
+import numpy as np
+from fairprune_hub import Access, Runtime, Selection
+from fairprune_hub.checkpoint.source import resolve
+from fairprune_hub.engine.loading import load_engine
+from fairprune_hub.methods.effects import measure_effects
+from fairprune_hub.pipeline.selecting import load_inputs, score_neurons
+_, model, cap, pairs, out = sys.argv
+with load_engine(resolve(model, Access()), Runtime(dtype="float32", cache=False, max_memory=cap or None)) as engine:
+    published = load_inputs(Selection(method="differential", pairs=pairs, category="Religion"), Access())
+    items = load_inputs(Selection(category="Religion"), Access()).search_items[::50]
+    scores = [score_neurons(engine, published)["Religion"], measure_effects(engine, items, 0).scores["Religion"]]
+    offloaded = sum(own.numel() for own in engine.model.parameters() if own.is_meta) / engine.checkpoint.parameters
+    np.savez(out, scores=scores, offloaded=offloaded)
+"""
+
+
+def offload(options):
+    import numpy as np
+
+    for name in options.model or (LARGE,):
+        half, found = f"cpu={2 * resolve(name, Access()).parameters // 2**20}MiB", []
+        with tempfile.TemporaryDirectory() as scratch:
+            for cap in ("", half):
+                out = Path(scratch, "scores.npz")
+                _, peak = child(SCORE_BOTH_WAYS, name, cap, options.data / "pairs" / options.pairs, out)
+                found.append(dict(np.load(out)))
+                print(f"{name}, {found[-1]['offloaded']:.0%} of weights offloaded: {peak:.0f} MiB at peak")
+        differential, signed = np.abs(found[0]["scores"] - found[1]["scores"]).max(1)
+        print(f"largest difference in a score: {differential:.1e} differential, {signed:.1e} signed")
+
+
+PARTS = {
+    "scoring": scoring,
+    "tasks": tasks,
+    "apply": apply_real,
+    "shards": apply_shards,
+    "memory": memory,
+    "offload": offload,
+}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
