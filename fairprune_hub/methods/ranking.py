@@ -106,12 +106,14 @@ def _affordable(
     wanted: dict[str | None, int] = dict.fromkeys(scores, k)
     chosen, passed = [], []
     taken: set[int] = set()
+    reserve = allowance / (2 * k * len(scores))  # for each neuron still to come, so that there are k in the end
     for neuron in ranked(layout, scores, DEPTH * k):
         if not wanted[neuron.category]:
             continue
         number = layout.number(neuron)
         cost = 0.0 if number in taken else costs[number]
-        if cost > allowance * min(1, FAIR_SHARES / sum(wanted.values())):
+        left = sum(wanted.values())
+        if cost > min(allowance * FAIR_SHARES / left, allowance - reserve * (left - 1)):
             passed.append(neuron)
             continue
         allowance -= cost
