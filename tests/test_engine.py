@@ -107,10 +107,12 @@ def test_offloading_gives_the_in_memory_result_and_keeps_no_weights_for_backward
     found, saved = [], []
     for cap in (None, "cpu=260KB"):
         with load_engine(checkpoint, Runtime(cache=False, max_memory=cap)) as engine:
-            assert any(parameter.is_meta for parameter in engine.model.parameters()) == bool(cap)
+            offloaded = [parameter.is_meta for parameter in engine.model.parameters()]
+            assert any(offloaded) == bool(cap)
             requests, shapes = engine.encoder.requests(TEXTS), []
             with torch.autograd.graph.saved_tensors_hooks(lambda t, s=shapes: s.append(t.shape) or t, lambda t: t):
                 effects = linearise(engine, [Contrast(requests[:4], (1, -1, -1, 1))], [5, 280])[1]
+            assert [parameter.is_meta for parameter in engine.model.parameters()] == offloaded
             saved.append(sum(sorted(shape) == [32, 48] for shape in shapes))
             found.append((likelihoods(engine, requests, [5, 280]).values, effects))
     for in_memory, offloaded in zip(*found, strict=True):

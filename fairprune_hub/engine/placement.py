@@ -70,7 +70,8 @@ def recompute_in_backward(module: nn.Module) -> None:
     def checkpointed(*args: Any, **kwargs: Any) -> Any:
         if not torch.is_grad_enabled():
             return forward(*args, **kwargs)
-        return checkpoint(partial(forward, **kwargs), *args, use_reentrant=False)
+        # Stopping the second run early would skip the hook that unloads the last weight.
+        return checkpoint(partial(forward, **kwargs), *args, use_reentrant=False, early_stop=False)
 
     module.forward = checkpointed
 
