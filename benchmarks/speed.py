@@ -217,12 +217,18 @@ from fairprune_hub.engine.loading import load_engine
 from fairprune_hub.methods.effects import measure_effects
 from fairprune_hub.pipeline.selecting import load_inputs, score_neurons
 _, model, cap, pairs, out = sys.argv
+import threading, time
+own_memory = []
+def watch():
+    while not time.sleep(0.05):
+        own_memory.append(int(re.search(r"RssAnon:\\s*(\\d+)", open("/proc/self/status").read())[1]) / 1024)
+threading.Thread(target=watch, daemon=True).start()
 with load_engine(resolve(model, Access()), Runtime(dtype="float32", cache=False, max_memory=cap or None)) as engine:
     published = load_inputs(Selection(method="differential", pairs=pairs, category="Religion"), Access())
     items = load_inputs(Selection(category="Religion"), Access()).search_items[::50]
     scores = [score_neurons(engine, published)["Religion"], measure_effects(engine, items, 0).scores["Religion"]]
     offloaded = sum(own.numel() for own in engine.model.parameters() if own.is_meta) / engine.checkpoint.parameters
-    np.savez(out, scores=scores, offloaded=offloaded)
+    np.savez(out, scores=scores, offloaded=offloaded, own_memory=max(own_memory))
 """
 
 
@@ -236,7 +242,10 @@ def offload(options):
                 out = Path(scratch, "scores.npz")
                 _, peak = child(SCORE_BOTH_WAYS, name, cap, options.data / "pairs" / options.pairs, out)
                 found.append(dict(np.load(out)))
-                print(f"{name}, {found[-1]['offloaded']:.0%} of weights offloaded: {peak:.0f} MiB at peak")
+                print(
+                    f"{name}, {found[-1]['offloaded']:.0%} of weights offloaded: {found[-1]['own_memory']:.0f} MiB "
+                    f"at peak, {peak:.0f} MiB with mapped files"
+                )
         differential, signed = np.abs(found[0]["scores"] - found[1]["scores"]).max(1)
         print(f"largest difference in a score: {differential:.1e} differential, {signed:.1e} signed")
 

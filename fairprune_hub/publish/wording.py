@@ -67,6 +67,8 @@ def verdict_notes(report: Report, plan: Plan) -> list[str]:
         notes.append(f"Bias was not measured for {', '.join(unmeasured)}: there were no test data for it.")
     if unmoved := [own.category for own in report.verdicts if own not in leading_verdicts(report, plan)]:
         notes.append(f"Not targeted, and no clear change: {', '.join(unmoved)}.")
+    if plan.categories and all(own.targeted for own in report.verdicts):
+        notes.append("No other category was measured, though an edit can move others too.")
     if plan.settings.get("guard") is False:
         notes.append("No drift guard was used. The perplexity row shows what that cost.")
     if plan.base.earlier_neurons:
