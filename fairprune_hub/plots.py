@@ -2,6 +2,7 @@
 
 import io
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
@@ -162,7 +163,7 @@ def _margin(estimate: Estimate) -> float:
     return 0.0 if estimate.high is None else estimate.high - estimate.value
 
 
-def _point(axes: Axes, estimate: Estimate | None, row: float, colour: str, marker: str) -> object:
+def _point(axes: Axes, estimate: Estimate | None, row: float, colour: str, marker: str) -> Any:
     assert estimate is not None
     return axes.errorbar(estimate.value, row, xerr=_margin(estimate), fmt=marker, color=colour, capsize=2)
 

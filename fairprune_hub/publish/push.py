@@ -23,7 +23,7 @@ def check_target(repo_id: str, access: Access, public: bool, repo_type: RepoType
     with hub_errors(repo_id, "push to"):
         _check_rights(api, repo_id.partition("/")[0])
         try:
-            info = api.repo_info(repo_id, repo_type=repo_type)
+            info = api.space_info(repo_id) if repo_type == "space" else api.model_info(repo_id)
         except errors.GatedRepoError:
             raise _taken(repo_id) from None
         except errors.RepositoryNotFoundError:
