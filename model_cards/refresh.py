@@ -1,4 +1,4 @@
-"""Renders every stored card, and the Space's example, again from its plan and report.
+"""Judges and renders every stored card, and the Space's example, again from its plan and measurements.
 
 python model_cards/refresh.py [FOLDER_OF_A_NEW_EXAMPLE_RUN]
 """
@@ -11,6 +11,7 @@ from safetensors.numpy import load_file
 
 from fairprune_hub import Access, Plan, Report
 from fairprune_hub.checkpoint.source import resolve_base
+from fairprune_hub.evaluation.verdict import judge
 from fairprune_hub.pipeline.exploring import score_pictures
 from fairprune_hub.pipeline.writing import SCORES, write_evidence
 
@@ -28,4 +29,6 @@ if __name__ == "__main__":
             (EXAMPLE / f"scores-{number}.png").write_bytes(picture)
     for folder in (EXAMPLE, *(path.parent for path in ROOT.glob(f"model_cards/*/{Plan.FILE_NAME}"))):
         plan = Plan.load(folder)
-        write_evidence(folder, resolve_base(plan, Access()), plan, Report.load(folder))
+        report = Report.load(folder)
+        judged = report.model_copy(update={"verdicts": judge(report.measurements, plan)})
+        write_evidence(folder, resolve_base(plan, Access()), plan, judged)

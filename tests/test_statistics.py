@@ -97,6 +97,13 @@ def test_reduced_needs_the_guards_the_control_and_the_same_side():
     assert outcome(fall, measured(base, 2 * base, source="corpus"), *guards()) == "increased"
 
 
+def test_a_guard_broken_in_a_targeted_category_bars_claims_about_the_others():
+    base = 1 + noise(np.random.default_rng(3), 0.1)
+    side_effect = [measured(base, base / 2, category="B"), *guards(category="B")]
+    assert outcome(*side_effect, *guards(category="A")) == "reduced"
+    assert outcome(*side_effect, *guards(knowledge=0.8, category="A")) == "no clear change"
+
+
 def test_a_small_sample_is_inconclusive_even_if_no_answer_flipped():
     def status(rows, lost=0):
         before = (np.arange(rows) % 2).astype(float)

@@ -102,12 +102,13 @@ def _broken_guard(category: str, measurements: Sequence[Measurement], plan: Plan
     for role in ("perplexity", "knowledge"):
         if not any(found.role == role for found in own):
             return f"{role} could not be measured"
-    for found in own:
+    # What an edit broke where it aimed also counts against its side effects elsewhere.
+    for found in own + [found for found in measurements if found.category in plan.categories and found.status]:
         estimate, least, most = _allowed(found, plan.drift_budget)
         # One flipped answer in a small sample is a point or more, so accuracy must be clearly lost.
         held = found.status != "lost" if found.role == "accuracy" else estimate and least <= estimate.value <= most
         if not held:
-            return f"the guard on {found.source} {found.metric} did not hold".replace("_", " ")
+            return f"the guard on {found.metric} ({found.category or found.source}) did not hold"
     return None
 
 

@@ -1,4 +1,4 @@
-"""The steps of an interactive session, where a selection is judged and changed before any weights are written."""
+"""The steps behind the Space, where a selection is judged and changed before any weights are written."""
 
 import shutil
 import tempfile
