@@ -21,6 +21,8 @@ from fairprune_hub.stored import read_json
 
 SINGLE_FILE = "model.safetensors"
 INDEX = "model.safetensors.index.json"
+LICENCE_FILES = ("[Ll][Ii][Cc][Ee][Nn][CcSs][Ee]*", "COPYING*")
+NOTICE_FILES = ("[Nn][Oo][Tt][Ii][Cc][Ee]*",)
 # An allow-list: other weight formats hold the unpruned model, and a user's folder may hold anything.
 SIDE_FILES = (
     "config.json",
@@ -38,9 +40,8 @@ SIDE_FILES = (
     "chat_template.*",
     "additional_chat_templates/*.jinja",
     "*processor_config.json",
-    "[Ll][Ii][Cc][Ee][Nn][CcSs][Ee]*",
-    "[Nn][Oo][Tt][Ii][Cc][Ee]*",
-    "COPYING*",
+    *LICENCE_FILES,
+    *NOTICE_FILES,
     "USE_POLICY*",
 )
 OWN_FILES = ("README.md", "fairprune_*.json", "fairprune/*")

@@ -6,12 +6,10 @@ from typing import Any
 
 import yaml
 
-from fairprune_hub.checkpoint.source import matching_files
+from fairprune_hub.checkpoint.source import LICENCE_FILES, NOTICE_FILES, matching_files
 from fairprune_hub.errors import FairpruneError
 
 META = "Copyright © Meta Platforms, Inc. All Rights Reserved."
-LICENCE_FILES = ("[Ll][Ii][Cc][Ee][Nn][CcSs][Ee]*", "COPYING*")
-NOTICE_FILES = ("[Nn][Oo][Tt][Ii][Cc][Ee]*",)
 
 
 @dataclass(frozen=True)
