@@ -1,5 +1,6 @@
 import collections
 import json
+import shutil
 
 import numpy as np
 import pytest
@@ -128,6 +129,17 @@ def test_saving_adds_to_the_card_and_drops_nothing(directed, planted, tmp_path):
     assert all(found in report.measurements for found in directed.report.measurements)
     assert report.verdicts == directed.report.verdicts
     assert "| MMLU |" in (out / "README.md").read_text()
+
+
+def test_saving_never_mixes_two_corpora(directed, planted, planted_corpus, tmp_path):
+    access = Access(base=planted)
+    out = apply(directed.folder, tmp_path / "out", access=access).folder
+    other = shutil.copy(planted_corpus, tmp_path / "other.csv")
+    with pytest.raises(FairpruneError, match=r"on the corpus compass\.csv"):
+        evaluate(out, Evidence(benchmark=f"corpus={other}"), save=True, access=access)
+    report = evaluate(out, Evidence(benchmark=f"bbq:16={shared(FILES['bbq'])}"), save=True, access=access)
+    assert report.data["corpus"] == "compass.csv"
+    assert {found.category for found in report.measurements if found.source == "corpus"} == {"Compass"}
 
 
 @pytest.mark.parametrize(

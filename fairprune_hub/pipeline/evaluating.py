@@ -86,6 +86,11 @@ def evaluate(
     else:  # A verdict needs the knowledge guard, whatever else is measured.
         items = corpus.select("test", sorted(covered), "knowledge") if edit else []
     earlier = stored_report(Path(model), require_plan(subject)) if save else None
+    if earlier and (recorded := earlier.data.get(CORPUS, corpus.source.name)) != corpus.source.name:
+        # A report names one corpus, so rows of another would pass as that one's.
+        if with_corpus:
+            raise FairpruneError(f"The folder's report is on the corpus {recorded}. Use that, or leave --save out.")
+        items = []
     workload = Workload(corpus, items, samples, evidence.controls, generations=save and earlier is None)
     with load_engine(subject.base, runtime, progress) as engine:
         if earlier and earlier.dtype != engine.dtype_name:
