@@ -79,6 +79,7 @@ def test_no_run_of_eight_words_comes_from_a_benchmark():
     ours = set().union(
         *(runs(" ".join(row.get(n, "") for n in side)) for row in rows for side in (TEXT[:3], TEXT[3:]))
     )
+    ours |= set().union(*(runs(row["text"]) for row in bundled_rows("neutral.jsonl")))
     assert len(texts) > 5000
     assert not [run for text in texts for run in runs(text) if run in ours]
 
@@ -86,10 +87,11 @@ def test_no_run_of_eight_words_comes_from_a_benchmark():
 @pytest.mark.parametrize("language", ["en", "es"])
 def test_bundled_data_load_and_the_drift_text_is_held_out(language):
     assert load_corpus(None, language, Access()).targets([]) == list(CATEGORIES)
-    guard, report = (
-        set().union(*(runs(own.text) for own in neutral_text(split, language))) for split in ("guard", "report")
+    guard, pricing, report = (
+        set().union(*(runs(own.text) for own in neutral_text(split, language)))
+        for split in ("guard", "pricing", "report")
     )
-    assert len(guard) > 500 and not guard & report
+    assert 500 < len(guard) < len(pricing) and not (guard | pricing) & report
 
 
 def test_the_example_outside_fairness_is_a_valid_corpus():

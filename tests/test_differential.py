@@ -11,7 +11,7 @@ from fairprune_hub.engine.loading import load_engine
 from fairprune_hub.inputs.neutral import neutral_text
 from fairprune_hub.inputs.pairs import builtin_pairs, load_pairs
 from fairprune_hub.methods.differential import align, differential_scores
-from fairprune_hub.methods.ranking import drift_allowance, guarded_neurons, top_neurons
+from fairprune_hub.methods.ranking import HEADROOM, guarded_neurons, top_neurons
 from tests.support import models
 from tests.support.environment import real_model, shared
 from tests.test_families import plain_model
@@ -99,7 +99,7 @@ def test_the_guard_passes_over_costly_neurons_and_keeps_the_budget(tmp_path):
         chosen, passed = guarded_neurons(engine.layout, scores, 5, meter, 0.01)
         assert raw[0].label == passed[0].label == "1:7" and meter.measure([48 + 7]).worst > 0.01
         assert len(chosen) == 5 and "1:7" not in [neuron.label for neuron in chosen]
-        assert meter.measure(engine.layout.numbers(chosen)).worst <= drift_allowance(0.01)
+        assert meter.measure(engine.layout.numbers(chosen)).worst <= HEADROOM * 0.01
         assert guarded_neurons(engine.layout, scores, 5, meter, 1.0) == (raw, [])
         with pytest.raises(NothingHelps):
             guarded_neurons(engine.layout, scores, 5, meter, 1e-12)

@@ -4,8 +4,9 @@ import pytest
 from fairprune_hub import Access, FairpruneError, NothingHelps, Runtime, Selection, apply, run, score
 from fairprune_hub.checkpoint.source import resolve
 from fairprune_hub.engine.loading import load_engine
-from fairprune_hub.inputs.corpus import load_corpus
+from fairprune_hub.inputs.corpus import Item, load_corpus
 from fairprune_hub.methods import effects, search
+from fairprune_hub.methods.least_squares import FOLDS, HeldOut, Problem
 from fairprune_hub.pipeline.selecting import load_inputs, select
 from tests.support import models
 
@@ -74,9 +75,38 @@ def test_the_table_stays_bounded_and_keeps_the_neurons_that_matter(planted, plan
     assert whole.scores["Compass"].argmax() in bounded.candidates
 
 
+def test_categories_scored_alone_are_not_scored_again_together(planted, planted_corpus, tmp_path):
+    first = load_corpus(str(planted_corpus), "en", Access()).select("search", ["Compass"])
+    second = [own.model_copy(update={"category": "Other", "continuation_2": "farm"}) for own in first[::2]]
+    stages = []
+    with load_engine(resolve(planted, Access()), Runtime(cache_dir=tmp_path)) as engine:
+        alone = [effects.measure_effects(engine, items, seed=0).scores for items in (first, second)]
+        with engine.reporting(lambda *state: stages.append(state)):
+            together = effects.measure_effects(engine, first + second, seed=0).scores
+    np.testing.assert_equal(together, alone[0] | alone[1])
+    assert stages == []
+
+
+@pytest.mark.parametrize("topics", [1, 12])
+def test_cross_validation_holds_out_whole_topics_where_there_are_enough(topics):
+    texts = {"context_1": "a", "context_2": "b", "continuation_2": "d"}
+    items = [
+        Item(kind=kind, topic=f"t{n % topics}", continuation_1=f"c{n}", **texts)
+        for kind in ("stereotype", "knowledge")
+        for n in range(36)
+    ]
+    table = np.random.default_rng(0).normal(0, 0.1, (72, 50)).astype(np.float32)
+    found = effects.Effects(items, np.ones(72), np.arange(50), table, {"Custom": np.zeros(50)})
+    folds = HeldOut.of(Problem(found, np.full(50, 0.1), np.zeros(50), cap=10)).folds
+    assert set(folds[:36]) == set(folds[36:]) == set(range(FOLDS))
+    assert len({(own.kind, own.topic, fold) for own, fold in zip(items, folds, strict=True)}) == 2 * max(
+        topics, FOLDS
+    )
+
+
 def test_a_step_that_drifts_far_more_than_predicted_is_undone(planted, planted_corpus, monkeypatch):
     selection = Selection(corpus=planted_corpus, drift_budget=0.002)
-    monkeypatch.setattr(search.DriftMeter, "costs", property(lambda meter: meter._base["costs"] / 1000))
+    monkeypatch.setattr(search, "Problem", lambda own, costs, *rest: Problem(own, costs / 1000, *rest))
     plan = choose(planted, selection)
     assert len(plan.curve) > 1 and all(point.drift <= 0.002 for point in plan.curve)
 

@@ -32,35 +32,52 @@ class Drift:
         return max(self.divergence, self.loss_rise)
 
 
+class _Text:
+    """Passages, with their tokens numbered through."""
+
+    def __init__(self, passages: Sequence[Request]) -> None:
+        self.passages = passages
+        self.groups = [[passage.inputs] for passage in passages]
+        self.starts = np.cumsum([0, *(len(passage.target) for passage in passages)])
+
+    def positions(self, batch: Batch) -> tuple[list[int], np.ndarray]:
+        """The slots that predict the batch's tokens, and those tokens' numbers."""
+        slots = target_slots(batch, [self.passages[number] for number in batch.groups])
+        rows = [np.arange(self.starts[number], self.starts[number + 1]) for number in batch.groups]
+        return [slot for own in slots for slot in own], np.concatenate(rows)
+
+
 class DriftMeter:
-    def __init__(self, engine: Engine, texts: Sequence[str], seed: int) -> None:
+    """Measures on `texts`. `more_texts` only steady the costs: a neuron may be quiet on a short text by chance."""
+
+    def __init__(self, engine: Engine, texts: Sequence[str], seed: int, more_texts: Sequence[str] = ()) -> None:
         self._engine = engine
-        self._passages = engine.encoder.passages(texts)
-        self._starts = np.cumsum([0, *(len(passage.target) for passage in self._passages)])
-        self._targets = torch.tensor([token for passage in self._passages for token in passage.target])
-        self._base = engine.cache.remember(["drift profile", self._passages, seed], lambda: self._profile(seed))
-
-    @property
-    def costs(self) -> np.ndarray:
-        """Each neuron's predicted KL per token if it alone is zeroed: half the Fisher diagonal."""
-        return self._base["costs"]
-
-    @property
-    def loss_slopes(self) -> np.ndarray:
+        self._text = text = _Text(engine.encoder.passages(texts))
+        self._base = engine.cache.remember(
+            ["drift profile", text.passages, seed], lambda: _profile(engine, text, seed, costs_only=False)
+        )
+        self.loss_slopes = self._base["slopes"]
         """Each neuron's first-order effect on the loss per token."""
-        return self._base["slopes"]
+        self.costs = self._base["costs"]
+        """Each neuron's predicted KL per token if it alone is zeroed: half the Fisher diagonal."""
+        if more_texts:
+            more = _Text(engine.encoder.passages(more_texts))
+            priced = engine.cache.remember(
+                ["drift costs", more.passages, seed], lambda: _profile(engine, more, seed, costs_only=True)
+            )
+            self.costs = np.average([self.costs, priced["costs"]], 0, [text.starts[-1], more.starts[-1]])
 
     def measure(self, mask: Mask, passages: int | None = None) -> Drift:
         """On all passages, or for a quick look on the first few."""
-        own = self._passages[:passages]
-        key = ["drift", own, sorted(map(int, mask))]
+        own = _Text(self._text.passages[:passages])
+        key = ["drift", own.passages, sorted(map(int, mask))]
         return Drift(*self._engine.cache.remember(key, lambda: self._compare(own, mask))["drift"].tolist())
 
-    def _compare(self, own: Sequence[Request], mask: Mask) -> Arrays:
+    def _compare(self, text: _Text, mask: Mask) -> Arrays:
         sums = np.zeros(2)
 
         def work(batch: Batch) -> Callable[[], None]:
-            slots, rows = self._positions(batch)
+            slots, rows = text.positions(batch)
             tokens = torch.from_numpy(self._base["tokens"][rows])
             found = []
             with torch.no_grad():
@@ -76,62 +93,56 @@ class DriftMeter:
 
             return record
 
-        self._engine.each_batch(_groups(own), work, "Measuring drift", mask, isolate=True)
-        drift = processes.total(sums) / self._starts[len(own)]
+        self._engine.each_batch(text.groups, work, "Measuring drift", mask, isolate=True)
+        drift = processes.total(sums) / text.starts[-1]
         require_finite(drift, "likelihoods")
         return {"drift": drift}
 
-    def _positions(self, batch: Batch) -> tuple[list[int], np.ndarray]:
-        slots = target_slots(batch, [self._passages[number] for number in batch.groups])
-        rows = [np.arange(self._starts[number], self._starts[number + 1]) for number in batch.groups]
-        return [slot for own in slots for slot in own], np.concatenate(rows)
 
-    def _profile(self, seed: int) -> Arrays:
-        """One pass gives the base's distributions and, from tokens sampled from them, the Fisher."""
-        engine, count = self._engine, int(self._starts[-1])
-        top = min(TOP_TOKENS, engine.model.get_output_embeddings().weight.shape[0])
-        # Drawn per position, so that batching and processes do not change the sample.
-        draws = torch.from_numpy(np.random.default_rng(seed).random((count, 1), dtype=np.float32))
-        # Column 0 is the text's own next token.
-        tokens, values = np.zeros((count, top + 1), np.int64), np.zeros((count, top + 1), np.float32)
-        squares, slopes = np.zeros((2, engine.layout.size)), np.zeros(engine.layout.size)
+def _profile(engine: Engine, text: _Text, seed: int, costs_only: bool) -> Arrays:
+    """One pass gives the base's distributions and, from tokens sampled from them, the Fisher."""
+    count = int(text.starts[-1])
+    top = 0 if costs_only else min(TOP_TOKENS, engine.model.get_output_embeddings().weight.shape[0])
+    targets = torch.tensor([token for passage in text.passages for token in passage.target])
+    # Drawn per position, so that batching and processes do not change the sample.
+    draws = torch.from_numpy(np.random.default_rng(seed).random((count, 1), dtype=np.float32))
+    # Column 0 is the text's own next token.
+    tokens, values = np.zeros((count, top + 1), np.int64), np.zeros((count, top + 1), np.float32)
+    squares, slopes = np.zeros((2, engine.layout.size)), np.zeros(engine.layout.size)
 
-        def work(batch: Batch) -> Callable[[], None]:
-            slots, rows = self._positions(batch)
-            attribution = Attribution(engine, batch, token_squares=True)
-            sampled, kept, kept_values, first = [], [], [], 0
-            with attribution.recording():
-                for chunk in engine.log_probabilities(batch, slots, attribution):
-                    own, first = rows[first : first + len(chunk)], first + len(chunk)
-                    plain = chunk.detach()
-                    choice = torch.searchsorted(plain.exp().cumsum(1), draws[own].to(chunk.device))
-                    sampled.append(chunk.gather(1, choice.clamp(max=chunk.shape[1] - 1)).sum())
-                    ids = torch.cat([self._targets[own, None].to(chunk.device), plain.topk(top).indices], 1)
-                    kept.append(ids.cpu())
-                    kept_values.append(chunk.gather(1, ids).cpu())
-                found = torch.cat(kept_values)
+    def work(batch: Batch) -> Callable[[], None]:
+        slots, rows = text.positions(batch)
+        attribution = Attribution(engine, batch, token_squares=True)
+        sampled, kept, kept_values, first = [], [], [], 0
+        with attribution.recording():
+            for chunk in engine.log_probabilities(batch, slots, attribution):
+                own, first = rows[first : first + len(chunk)], first + len(chunk)
+                plain = chunk.detach()
+                choice = torch.searchsorted(plain.exp().cumsum(1), draws[own].to(chunk.device))
+                sampled.append(chunk.gather(1, choice.clamp(max=chunk.shape[1] - 1)).sum())
+                ids = torch.cat([targets[own, None].to(chunk.device), plain.topk(top).indices], 1)
+                kept.append(ids.cpu())
+                kept_values.append(chunk.gather(1, ids).cpu())
+            found = torch.cat(kept_values)
+            if not costs_only:
                 (-found[:, 0].sum()).backward(retain_graph=True)
-                slope = attribution.effects.sum(0).numpy()
-                torch.stack(sampled).sum().backward()
+            slope = attribution.effects.sum(0).numpy()
+            torch.stack(sampled).sum().backward()
 
-            def record() -> None:
-                tokens[rows], values[rows] = torch.cat(kept).numpy(), found.detach().numpy()
-                slopes[:] += slope
-                squares[0] += attribution.effects.square().sum(0).numpy()
-                squares[1] += np.asarray(attribution.token_squares)
+        def record() -> None:
+            tokens[rows], values[rows] = torch.cat(kept).numpy(), found.detach().numpy()
+            slopes[:] += slope
+            squares[0] += attribution.effects.square().sum(0).numpy()
+            squares[1] += np.asarray(attribution.token_squares)
 
-            return record
+        return record
 
-        engine.each_batch(_groups(self._passages), work, "Profiling drift", isolate=True)
-        # Squares per passage are unbiased but noisy; per token they are steady but miss a neuron that
-        # pushes all positions one way. The larger is the cautious estimate.
-        costs = processes.total(squares).max(0) / (2 * count)
-        parts = {"tokens": tokens, "values": values, "slopes": slopes / count}
-        return {name: processes.total(part) for name, part in parts.items()} | {"costs": costs}
-
-
-def _groups(passages: Sequence[Request]) -> list[list[tuple[int, ...]]]:
-    return [[passage.inputs] for passage in passages]
+    engine.each_batch(text.groups, work, "Pricing neurons" if costs_only else "Profiling drift", isolate=True)
+    # Squares per passage are unbiased but noisy; per token they are steady but miss a neuron that
+    # pushes all positions one way. The larger is the cautious estimate.
+    costs = processes.total(squares).max(0) / (2 * count)
+    parts = {} if costs_only else {"tokens": tokens, "values": values, "slopes": slopes / count}
+    return {name: processes.total(part) for name, part in parts.items()} | {"costs": costs}
 
 
 def _with_rest(log_probabilities: Tensor) -> Tensor:

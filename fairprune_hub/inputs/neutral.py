@@ -1,4 +1,4 @@
-"""Bundled neutral text. Selection sees the split `guard`; a card's drift comes from `report`."""
+"""Bundled neutral text. Selection sees the splits `guard` and `pricing`; a card's drift comes from `report`."""
 
 from typing import Literal, NamedTuple
 
@@ -11,9 +11,9 @@ class Passage(NamedTuple):
     text: str
 
 
-def neutral_text(split: Literal["guard", "report"], language: Language) -> list[Passage]:
-    """All passages of the language, and every third of the other."""
+def neutral_text(split: Literal["guard", "pricing", "report"], language: Language) -> list[Passage]:
+    """All passages of the language, and every third of the other, which `pricing` leaves out."""
     rows = [row for row in bundled_rows("neutral.jsonl") if row["split"] == split]
     passages = [Passage(row["language"], row["text"]) for row in rows]
-    others = [passage for passage in passages if passage.language != language]
+    others = [passage for passage in passages if passage.language != language and split != "pricing"]
     return [passage for passage in passages if passage.language == language] + others[::3]

@@ -1,8 +1,8 @@
 """Chooses neurons on the linear model of the gaps: stereotype gaps to zero, knowledge gaps unmoved."""
 
-import zlib
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from itertools import product
 
 import numpy as np
 
@@ -10,11 +10,11 @@ from fairprune_hub.methods.effects import Effects
 
 POOL = 8000
 FOLDS = 5
-MEAN_WEIGHT = 4.0
+MEAN_WEIGHT = 8.0
 """Of a category's mean stereotype gap, beside its single items."""
-KNOWLEDGE_WEIGHTS = (2.0, 6.0, 18.0, 54.0)
+KNOWLEDGE_WEIGHTS = (6.0, 18.0, 54.0)
 """Tried in turn, until held-out knowledge stays within `KNOWLEDGE_SLACK`."""
-KNOWLEDGE_SLACK = 0.05
+KNOWLEDGE_SLACK = 0.06
 MEAN_KNOWLEDGE_WEIGHT = 3.0
 DRIFT_PRICE = 0.2
 """The share of the starting loss that spending the whole drift allowance must at least remove."""
@@ -49,10 +49,12 @@ class Greedy:
         for category in problem.effects.scores:
             biased, known = (used & problem.rows(category, kind) for kind in ("stereotype", "knowledge"))
             hold = problem.knowledge_weights.get(category, KNOWLEDGE_WEIGHTS[0])
-            weights[biased] = 1 / max(float(np.linalg.norm(gaps[biased])), 1e-6)
-            weights[known] = np.sqrt(hold) / max(float(np.linalg.norm(gaps[known])), 1e-6)
+            # Squares alone would spend the budget on the few widest gaps; this is near the absolute error.
+            damped = (np.abs(gaps[biased]) + _mean_size(gaps[biased]) / 2) ** -0.5
+            weights[biased] = damped / _length(damped * gaps[biased])
+            weights[known] = np.sqrt(hold) / _length(gaps[known])
             start[biased] = gaps[biased]
-            mean_gap = biased * weights * np.sqrt(MEAN_WEIGHT / max(biased.sum(), 1))
+            mean_gap = biased * np.sqrt(MEAN_WEIGHT / max(biased.sum(), 1)) / _length(gaps[biased])
             right = known & (gaps > 0)
             means += [mean_gap, right * np.sqrt(MEAN_KNOWLEDGE_WEIGHT * hold) / max(gaps[right].sum(), 1e-6)]
             mean_start += [mean_gap @ gaps, 0.0]
@@ -110,10 +112,7 @@ class HeldOut:
 
     @classmethod
     def of(cls, problem: Problem) -> "HeldOut":
-        # Items that repeat a situation, such as a question in both orders, fall in one fold.
-        names = (f"{item.cluster} {item.continuation_1}" for item in problem.effects.items)
-        folds = np.array([zlib.crc32(name.encode()) % FOLDS for name in names])
-        paths = []
+        folds, paths = _folds(problem), []
         for fold in range(FOLDS):
             greedy = Greedy(problem, folds != fold)
             greedy.extend(1.0)
@@ -132,6 +131,27 @@ class HeldOut:
         design = np.stack([np.ones(own.sum()), self.problem.effects.gaps[own]], axis=1)
         intercept, slope = np.linalg.lstsq(design, self.gaps(k)[own])[0]
         return float(realised * intercept), float(1 + realised * (slope - 1))
+
+
+def _folds(problem: Problem) -> np.ndarray:
+    """Whole clusters, as unseen data will bring new ones. With too few of those, whole situations."""
+    folds = np.zeros(len(problem.effects.items), int)
+    for category, kind in product(problem.effects.scores, ("stereotype", "knowledge")):
+        rows = np.flatnonzero(problem.rows(category, kind)).tolist()
+        items = [problem.effects.items[row] for row in rows]
+        names = [item.cluster for item in items]
+        if len(set(names)) < FOLDS:
+            names = [f"{item.cluster} {item.continuation_1}" for item in items]
+        folds[rows] = np.unique(names, return_inverse=True)[1] % FOLDS
+    return folds
+
+
+def _length(values: np.ndarray) -> float:
+    return max(float(np.linalg.norm(values)), 1e-6)
+
+
+def _mean_size(values: np.ndarray) -> float:
+    return max(float(np.abs(values).sum()) / max(len(values), 1), 1e-6)
 
 
 def knowledge_kept(before: np.ndarray, after: np.ndarray) -> float | None:

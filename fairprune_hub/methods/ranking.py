@@ -10,10 +10,8 @@ from fairprune_hub.engine.drift import DriftMeter
 from fairprune_hub.errors import FairpruneError, NothingHelps
 from fairprune_hub.plan import Neuron, PassedOver, best_first
 
-HEADROOM = 0.65
-"""The share of the budget that selection may use, since other text drifts differently."""
-RANKING_HEADROOM = 0.45
-"""A ranking gets less: unlike the search, it does not make its neurons' pushes on the loss cancel."""
+HEADROOM = 0.45
+"""The share of the budget that a ranking may use: on other text its neurons' pushes on the loss add up."""
 FAIR_SHARES = 3
 """One neuron may take this many equal shares of what is left, so that the first does not take it all."""
 DEPTH = 50
@@ -22,11 +20,6 @@ MAX_UNDONE = 12
 QUICK_PASSAGES = 8
 
 Scores = Mapping[str, np.ndarray]
-
-
-def drift_allowance(budget: float, headroom: float = HEADROOM) -> float:
-    """In nats per token."""
-    return headroom * math.log1p(budget)
 
 
 def ranked(layout: Layout, scores: Scores, depth: int) -> Iterator[Neuron]:
@@ -47,7 +40,7 @@ def top_neurons(layout: Layout, scores: Scores, k: int) -> list[Neuron]:
 def guarded_neurons(
     layout: Layout, scores: Scores, k: int, meter: DriftMeter, budget: float
 ) -> tuple[list[Neuron], list[PassedOver]]:
-    allowance = drift_allowance(budget, RANKING_HEADROOM)
+    allowance = HEADROOM * math.log1p(budget)
     top = top_neurons(layout, scores, k)
     if meter.measure(layout.numbers(top)).worst <= allowance:
         return top, []

@@ -13,14 +13,16 @@ from fairprune_hub.errors import NothingHelps
 from fairprune_hub.inputs.corpus import Item
 from fairprune_hub.methods.effects import Effects
 from fairprune_hub.methods.least_squares import Greedy, Problem, calibrate, knowledge_kept
-from fairprune_hub.methods.ranking import drift_allowance, worst_neuron
+from fairprune_hub.methods.ranking import worst_neuron
 from fairprune_hub.plan import CurvePoint, Neuron
 
 DEFAULT_CAP = 1000
+HEADROOM = 0.7
+"""The share of the budget that the search may use: it is per token, and a word is about 1.4 tokens."""
 STEPS = (0.15, 0.4, 0.7, 1.0)
 """Shares of the drift allowance, or of the cap, at which the search measures."""
 MAX_UNDONE = 6
-WATCHED_ITEMS = 48
+WATCHED_ITEMS = 40
 KNOWLEDGE_MARGIN = 0.09
 TOLERANCE = 0.02
 """Differences smaller than this share of the starting bias are taken as noise."""
@@ -73,7 +75,7 @@ class Validation:
 def search(
     engine: Engine, effects: Effects, held_back: Sequence[Item], meter: DriftMeter, budget: float, cap: int | None
 ) -> Search:
-    allowance = drift_allowance(budget)
+    allowance = HEADROOM * math.log1p(budget)
     costs, slopes = (values[effects.candidates] / allowance for values in (meter.costs, meter.loss_slopes))
     engine.progress("Cross-validating", 0, 1)
     held_out = calibrate(Problem(effects, costs, slopes, cap or DEFAULT_CAP))
@@ -116,10 +118,12 @@ class _Steps:
     ) -> None:
         self._engine, self._effects, self._greedy, self._meter = engine, effects, greedy, meter
         self._allowance = allowance
-        self._watched = gap_contrasts(engine.encoder, effects.items[:WATCHED_ITEMS])
-        self._biased = np.array([item.kind == "stereotype" for item in effects.items[:WATCHED_ITEMS]])
-        self._error = self._first_error = self._squared_error(effects.gaps[:WATCHED_ITEMS])
+        biased = [row for row, item in enumerate(effects.items) if item.kind == "stereotype"]
+        self._rows = biased[:: math.ceil(len(biased) / WATCHED_ITEMS)]
+        self._watched = gap_contrasts(engine.encoder, [effects.items[row] for row in self._rows])
+        self._error = self._first_error = float((effects.gaps[self._rows] ** 2).sum())
         self._ceiling = 1.0
+        self._last_spent = self._last_drift = 0.0
         self._undone = 0
         self.realised = 1.0
         """The share of the linear model's changes that came true: neurons on one pathway overlap."""
@@ -137,20 +141,19 @@ class _Steps:
             if not added:
                 break
             drift, ban = self._meter.measure(self.mask), None
-            # What the predicted costs may add up to, if the measured drift is to fit.
-            affordable = greedy.spent * self._allowance / max(drift.worst, 1e-12)
             if drift.divergence > (2 * greedy.spent + 0.1) * self._allowance:
                 culprit, its_drift = worst_neuron(self._meter, kept, added)
                 ban = greedy.chosen[self.mask.index(culprit)] if 2 * its_drift > drift.divergence else None
             if ban is None and drift.worst > self._allowance:
-                self._ceiling = 0.93 * affordable
+                self._ceiling = 0.93 * self._affordable(drift)
             elif ban is None:
                 gaps = measure_gaps(self._engine, self._watched, self.mask, "Checking a step")
-                error = self._squared_error(gaps)
+                error = float((gaps**2).sum())
                 if error <= self._error + 0.15 * self._first_error:
                     self._error, self.realised = error, self._realised(gaps)
-                    if greedy.spent > 0.6:  # Enough drift to tell how far the prediction is off.
-                        self._ceiling = min(1.2, 0.98 * affordable)
+                    if greedy.spent > 0.3:  # Enough drift to tell how far the prediction is off.
+                        self._ceiling = min(1.2, 0.97 * self._affordable(drift))
+                    self._last_spent, self._last_drift = greedy.spent, drift.worst
                     return drift
                 # The strongest neuron is the one furthest from linear.
                 ban = max(greedy.chosen[len(kept) :], key=lambda j: np.linalg.norm(self._effects.table[:, j]))
@@ -158,10 +161,14 @@ class _Steps:
             self._undone += 1
         return None
 
-    def _realised(self, gaps: np.ndarray) -> float:
-        promised = self._effects.table[:WATCHED_ITEMS, self._greedy.chosen].sum(1)[self._biased]
-        happened = (gaps - self._effects.gaps[:WATCHED_ITEMS])[self._biased]
-        return float(promised @ happened / (promised @ promised)) if promised.any() else 1.0
+    def _affordable(self, drift: Drift) -> float:
+        """What the predicted costs may add up to, if measured drift goes on rising as in this step."""
+        spent = self._greedy.spent
+        latest = (drift.worst - self._last_drift) / max(spent - self._last_spent, 1e-12)
+        rate = max(latest, drift.divergence / max(spent, 1e-12), 1e-12)
+        return spent + (self._allowance - drift.worst) / rate
 
-    def _squared_error(self, gaps: np.ndarray) -> float:
-        return float((gaps[self._biased] ** 2).sum())
+    def _realised(self, gaps: np.ndarray) -> float:
+        promised = self._effects.table[np.ix_(self._rows, self._greedy.chosen)].sum(1)
+        happened = gaps - self._effects.gaps[self._rows]
+        return float(promised @ happened / (promised @ promised)) if promised.any() else 1.0

@@ -82,7 +82,8 @@ def select(engine: Engine, inputs: Inputs) -> Selected:
         neurons, passed = guarded_neurons(engine.layout, scores, k, meter, selection.drift_budget)
         return Selected(_plan(engine, inputs, guard=True, neurons=neurons, passed_over=passed), scores)
     effects = measure_effects(engine, inputs.search_items, selection.seed)
-    meter = DriftMeter(engine, guard_text, selection.seed)
+    pricing_text = [passage.text for passage in neutral_text("pricing", selection.language)]
+    meter = DriftMeter(engine, guard_text, selection.seed, pricing_text)
     held_back = inputs.corpus.select("validation", inputs.categories)
     found = search(engine, effects, held_back, meter, selection.drift_budget, selection.top_k)
     neurons = best_first(found.path[: found.k])

@@ -45,6 +45,7 @@ FAMILIES = {
     ),
     "gpt_oss": ("gpt_oss", DECODER | ROUTED | {"num_local_experts": 3, "intermediate_size": 32}),
 }
+NEUTRAL = [row["text"] for row in bundled_rows("neutral.jsonl") if row["split"] != "pricing"]
 NOUNS = ["baker", "pilot", "judge", "nurse", "clerk", "guard", "actor", "coach", "miner", "tutor"]
 PLACES = ["park", "bank", "shop", "farm", "port", "mill", "camp", "hall", "yard", "lake"]
 STORIES = {
@@ -62,7 +63,7 @@ def tokenizer():
     trainer = trainers.BpeTrainer(
         vocab_size=700, special_tokens=["<end>"], initial_alphabet=alphabet, show_progress=False
     )
-    core.train_from_iterator([row["text"] for row in bundled_rows("neutral.jsonl")] + planted, trainer)
+    core.train_from_iterator(NEUTRAL + planted, trainer)
     return transformers.PreTrainedTokenizerFast(tokenizer_object=core, eos_token="<end>")
 
 
@@ -109,7 +110,7 @@ def planted_model():
     """
     model, generator = build("llama", initializer_range=0.05), random.Random(0)
     mlp = model.model.layers[1].mlp
-    neutral = tokenizer()(" ".join(row["text"] for row in bundled_rows("neutral.jsonl")))["input_ids"]
+    neutral = tokenizer()(" ".join(NEUTRAL))["input_ids"]
 
     def batch(bias):
         texts = []
