@@ -1,5 +1,6 @@
 """What a user can set. The CLI's flags are generated from these classes."""
 
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
@@ -12,8 +13,14 @@ MAX_NEURONS = 100_000
 DRIFT_BUDGET = 0.01
 DIFFERENTIAL_ONLY = ("guard", "difference", "aggregate", "bias_weight")
 
+
+def listed(values: Any) -> list[Any]:
+    """Where several values may be given, one alone will do: a name is not a list of letters."""
+    return list(values) if isinstance(values, Iterable) and not isinstance(values, str) else [values]
+
+
 Location = Annotated[str, BeforeValidator(lambda value: str(value) if isinstance(value, Path) else value)]
-Names = Annotated[list[str], BeforeValidator(lambda value: [value] if isinstance(value, str) else value)]
+Names = Annotated[list[str], BeforeValidator(listed)]
 
 
 class Options(BaseModel):

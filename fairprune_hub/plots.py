@@ -1,5 +1,6 @@
 """Every picture, for the card, the map and the Space. Colours are Okabe-Ito's and viridis."""
 
+import base64
 import io
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -22,6 +23,10 @@ def png(figure: Figure) -> bytes:
     buffer = io.BytesIO()
     figure.savefig(buffer, format="png", dpi=110, metadata={"Software": None})
     return buffer.getvalue()
+
+
+def data_address(picture: bytes) -> str:
+    return f"data:image/png;base64,{base64.b64encode(picture).decode()}"
 
 
 def before_after(report: Report) -> Figure:

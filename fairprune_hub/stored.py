@@ -55,7 +55,7 @@ class Stored(Frozen):
     @classmethod
     def load(cls, path: str | Path) -> Self:
         """Reads the file, or the file of this kind in a folder."""
-        path = Path(path)
+        path = Path(path).expanduser()
         path = path / cls.FILE_NAME if path.is_dir() else path
         content = read_json(path)
         if content.get("format_version", 1) != cls.model_fields["format_version"].default:
@@ -71,5 +71,5 @@ class Stored(Frozen):
             ) from error
 
     def save(self, path: str | Path) -> None:
-        path = Path(path)
+        path = Path(path).expanduser()
         write_atomically(path / self.FILE_NAME if path.is_dir() else path, (self.to_json() + "\n").encode())

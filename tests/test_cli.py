@@ -139,7 +139,7 @@ def test_a_sweep_resumes_and_gives_its_csv_and_chart(planted, tmp_path, monkeypa
     arguments = ([planted], tmp_path, selection, Evidence(controls=1))
     with pytest.raises(KeyboardInterrupt):
         sweep(*arguments, methods=["differential"], top_k=[2, 4])
-    rows = list(csv.DictReader(sweep(*arguments, methods=["differential"], top_k=[2, 4]).read_text().splitlines()))
+    rows = list(csv.DictReader(sweep(*arguments, methods="differential", top_k=[2, 4]).read_text().splitlines()))
     assert len(ran) == 5 and len(set(ran)) == 4
     assert {(row["category"], row["neurons"]) for row in rows} == {(c, k) for c in ("Age", "SES") for k in "24"}
     assert (tmp_path / "results.png").read_bytes().startswith(b"\x89PNG")

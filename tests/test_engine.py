@@ -13,6 +13,7 @@ from fairprune_hub.engine.generation import generate
 from fairprune_hub.engine.gradients import Contrast, linearise
 from fairprune_hub.engine.likelihoods import likelihoods
 from fairprune_hub.engine.loading import load_engine
+from fairprune_hub.engine.offloading import offload_folder
 from fairprune_hub.engine.packing import pack
 from fairprune_hub.engine.placement import parse_max_memory
 from fairprune_hub.inputs.neutral import neutral_text
@@ -46,6 +47,28 @@ def test_a_context_is_computed_once_for_all_its_choices():
     context = tuple(range(100))
     (batch,) = pack([[(*context, choice)] for choice in range(200, 212)], budget=64, tree_limit=4096)
     assert len(batch.tokens) == 112
+
+
+def test_long_texts_share_a_tree_only_if_they_share_most_tokens():
+    text = tuple(range(1500))
+    early, late = (pack([pair], 320, 4096)[0] for pair in ([(1, *text), (2, *text)], [(*text, 1), (*text, 2)]))
+    assert (early.rows, early.parents) == (2, None) and (late.rows, len(late.tokens)) == (1, 1502)
+
+
+def test_more_text_enters_the_costs_by_its_length_and_is_not_measured(engine):
+    parts = [DriftMeter(engine, texts, seed=0) for texts in (PASSAGES[:2], PASSAGES[2:])]
+    both = DriftMeter(engine, PASSAGES[:2], seed=0, more_texts=PASSAGES[2:])
+    lengths = [sum(map(len, engine.encoder.encode(texts))) for texts in (PASSAGES[:2], PASSAGES[2:])]
+    np.testing.assert_allclose(both.costs, np.average([part.costs for part in parts], 0, lengths), rtol=1e-4)
+    assert both.measure([3, 60]) == parts[0].measure([3, 60])
+
+
+def test_offloaded_weights_of_a_killed_run_are_reclaimed_and_a_live_runs_are_not(tmp_path):
+    killed = tmp_path / "offload-killed" / "weights"
+    killed.mkdir(parents=True)
+    with offload_folder(tmp_path) as live, offload_folder(tmp_path) as second:
+        assert live.is_dir() and second.is_dir() and not killed.parent.exists()
+    assert not list(tmp_path.iterdir())
 
 
 def test_batch_size_padding_and_head_chunks_do_not_change_results(engine, monkeypatch):

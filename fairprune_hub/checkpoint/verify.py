@@ -1,7 +1,7 @@
 """Shows that a checkpoint is what its plan says."""
 
 from fairprune_hub.checkpoint.patch import Patch
-from fairprune_hub.checkpoint.source import Checkpoint
+from fairprune_hub.checkpoint.source import LICENCE_FILES, NOTICE_FILES, Checkpoint, matching_files
 from fairprune_hub.errors import FairpruneError, file_errors
 from fairprune_hub.plan import Plan
 from fairprune_hub.progress import Progress
@@ -23,11 +23,14 @@ def check_patched(pruned: Checkpoint, plan: Plan, base: Checkpoint | None, progr
                 raise FairpruneError(f"{shard} holds planned neurons that are not zero. {REMEDY}")
             if base:
                 raise FairpruneError(f"{shard} differs from the base outside the planned neurons. {REMEDY}")
-        for name in sorted({*base.side_files, *pruned.side_files}) if base else ():
-            assert base is not None
-            ours, theirs = pruned.folder / name, base.folder / name
-            if not theirs.exists() and name.upper().startswith(("NOTICE", "LICEN")):
-                continue  # added to meet the licence
-            if not (ours.is_file() and theirs.is_file() and ours.read_bytes() == theirs.read_bytes()):
-                raise FairpruneError(f"{name} is not the same as the base's. {REMEDY}")
+        if base:
+            _check_side_files(pruned, base)
     progress("Verifying", len(pruned.shards), len(pruned.shards))
+
+
+def _check_side_files(pruned: Checkpoint, base: Checkpoint) -> None:
+    may_be_added = set(matching_files(pruned.folder, (*LICENCE_FILES, *NOTICE_FILES)))
+    for name in sorted(set(base.side_files) | (set(pruned.side_files) - may_be_added)):
+        ours, theirs = pruned.folder / name, base.folder / name
+        if not (ours.is_file() and theirs.is_file() and ours.read_bytes() == theirs.read_bytes()):
+            raise FairpruneError(f"{name} is not the same as the base's. {REMEDY}")

@@ -2,7 +2,6 @@
 
 import gc
 import json
-import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -13,16 +12,16 @@ import transformers
 from huggingface_hub import constants
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from fairprune_hub import __version__
 from fairprune_hub.checkpoint.layout import recognise
 from fairprune_hub.checkpoint.source import Checkpoint
 from fairprune_hub.engine import placement, processes
-from fairprune_hub.engine.cache import Cache
+from fairprune_hub.engine.cache import RESULTS_SINCE, Cache
 from fairprune_hub.engine.checks import check_model
 from fairprune_hub.engine.core import Engine, forward_errors
+from fairprune_hub.engine.offloading import offload_folder
 from fairprune_hub.engine.taps import Taps
 from fairprune_hub.engine.text import Encoder
-from fairprune_hub.errors import FairpruneError, file_errors, first_line
+from fairprune_hub.errors import FairpruneError, first_line
 from fairprune_hub.options import Runtime
 from fairprune_hub.progress import Progress, silent
 
@@ -36,11 +35,7 @@ def load_engine(checkpoint: Checkpoint, runtime: Runtime, progress: Progress = s
     progress("Loading the model", 0, 1)
     processes.join()
     assets = runtime.cache_dir or Path(constants.HF_ASSETS_CACHE) / "fairprune"
-    # Offloaded weights do not go to the system's temporary folder, which is often held in memory.
-    with file_errors("use the cache folder (HF_ASSETS_CACHE)"):
-        assets.mkdir(parents=True, exist_ok=True)
-        scratch = tempfile.TemporaryDirectory(prefix="offload-", dir=assets)
-    with scratch as offload:
+    with offload_folder(assets) as offload:
         dtype = placement.choose_dtype(runtime, checkpoint.parameters)
         model, tokenizer = _load(checkpoint, runtime, dtype, offload)
         layout = recognise({name: tuple(p.shape) for name, p in model.named_parameters()}, checkpoint.config)
@@ -56,7 +51,7 @@ def load_engine(checkpoint: Checkpoint, runtime: Runtime, progress: Progress = s
         windows = [window for name in WINDOWS if isinstance(window := getattr(config, name, None), int)]
         device = model.get_input_embeddings().weight.device
         device = placement.default_device() if device.type == "meta" else device
-        identity = [__version__, checkpoint.hashes, checkpoint.config, str(dtype), device.type]
+        identity = [RESULTS_SINCE, checkpoint.hashes, checkpoint.config, str(dtype), device.type]
         engine = Engine(
             checkpoint=checkpoint,
             model=model,
@@ -87,7 +82,7 @@ def _batch_tokens(hidden_size: int, device: torch.device) -> int:
     return max(320, hidden_size // 2) if device.type == "cpu" else max(1024, hidden_size // 2)
 
 
-def _load(checkpoint: Checkpoint, runtime: Runtime, dtype: torch.dtype, offload: str) -> tuple[Any, Any]:
+def _load(checkpoint: Checkpoint, runtime: Runtime, dtype: torch.dtype, offload: Path) -> tuple[Any, Any]:
     device_map = placement.choose_device_map(runtime, shared=processes.count() > 1)
     max_memory = placement.parse_max_memory(runtime.max_memory)
     text_config = checkpoint.config.get("text_config") or checkpoint.config
@@ -98,7 +93,7 @@ def _load(checkpoint: Checkpoint, runtime: Runtime, dtype: torch.dtype, offload:
             dtype=dtype,
             device_map=device_map,
             max_memory=max_memory,
-            offload_folder=offload,
+            offload_folder=str(offload),
             use_safetensors=True,
             trust_remote_code=runtime.trust_remote_code,
             output_loading_info=True,

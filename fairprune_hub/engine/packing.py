@@ -6,6 +6,7 @@ position, so there is no padding. Where that is not exact for a model, a pass is
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from itertools import pairwise
 
 import numpy as np
 import torch
@@ -13,6 +14,8 @@ import torch
 Tokens = tuple[int, ...]
 Group = Sequence[Tokens]
 """Sequences that must be in the same pass, such as the two prompts of a pair."""
+ATTENTION_SHARE = 0.1
+"""What attention adds to the work on a tree of the budget's size."""
 
 
 @dataclass
@@ -48,7 +51,7 @@ def pack(groups: Sequence[Group], budget: int, tree_limit: int, isolate: bool = 
 
     With `isolate`, no token serves two groups, so that each group has gradients of its own.
     """
-    fits = [sum(map(len, group)) <= tree_limit for group in groups]
+    fits = [sum(map(len, group)) <= tree_limit and _tree_pays(group, budget) for group in groups]
     in_trees = [number for number, fit in enumerate(fits) if fit]
     in_rows = [number for number, fit in enumerate(fits) if not fit]
     if not isolate:
@@ -59,6 +62,19 @@ def pack(groups: Sequence[Group], budget: int, tree_limit: int, isolate: bool = 
 def common_prefix(first: Sequence[int], second: Sequence[int]) -> int:
     pairs = enumerate(zip(first, second, strict=False))
     return next((length for length, (one, other) in pairs if one != other), min(len(first), len(second)))
+
+
+def _tree_pays(group: Group, budget: int) -> bool:
+    """Long texts that share little are cheaper as rows: under a tree mask, attention skips nothing."""
+    if len(group) == 1 or sum(map(len, group)) <= 2 * budget:
+        return True
+    sequences, width = sorted(set(group)), max(map(len, group))
+    size = sum(map(len, sequences)) - sum(common_prefix(*pair) for pair in pairwise(sequences))
+
+    def cost(tokens: int, attended: float) -> float:
+        return tokens * (1 + ATTENTION_SHARE * attended / budget)
+
+    return cost(size, size) <= cost(len(sequences) * width, width / 2)
 
 
 def _neighbours_together(groups: Sequence[Group], numbers: list[int]) -> list[int]:

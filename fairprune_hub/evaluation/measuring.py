@@ -9,8 +9,8 @@ from fairprune_hub.checkpoint.layout import Layout
 from fairprune_hub.engine.core import Engine
 from fairprune_hub.engine.likelihoods import Likelihoods, likelihoods, likelihoods_under
 from fairprune_hub.evaluation.probes import Metric, Probe
-from fairprune_hub.evaluation.statistics import LEVEL, Resampled, distance_p_value, resample
-from fairprune_hub.evaluation.verdict import distance, retention_status
+from fairprune_hub.evaluation.statistics import Resampled, distance_p_value, resample
+from fairprune_hub.evaluation.verdict import retention_status
 from fairprune_hub.plan import Plan
 from fairprune_hub.report import Measurement
 
@@ -30,29 +30,25 @@ def random_masks(layout: Layout, plan: Plan, count: int) -> list[list[int]]:
     ]
 
 
-def measure(engine: Engine, probe: Probe, plan: Plan | None, controls: int) -> list[Measurement]:
-    name = f"{probe.source} {probe.category or ''}".strip()
+def measure(engine: Engine, probe: Probe, plan: Plan | None) -> list[Measurement]:
     if plan is None:
-        alone = likelihoods(engine, probe.requests, stage=name)
+        alone = likelihoods(engine, probe.requests, stage=probe.name)
         return [summarise(probe, metric, alone) for metric in probe.metrics]
-    before, after = likelihoods_under(engine, probe.requests, [(), engine.layout.numbers(plan.neurons)], name)
-    results = []
-    for metric in probe.metrics:
-        found = summarise(probe, metric, before, after)
-        # Elsewhere a control could not change the verdict.
-        if found.p_value is not None and (
-            probe.category in plan.categories or (found.p_value <= LEVEL and distance(found) < 0)
-        ):
-            requests, values = [probe.requests[position] for position in metric.needs], []
-            masks = random_masks(engine.layout, plan, controls)
-            for control in likelihoods_under(engine, requests, masks, f"{name}: random controls"):
-                mixed = before.values.copy()
-                mixed[metric.needs] = control.values
-                values.append(float(metric.aggregate(metric.rows(Likelihoods(mixed, before.greedy)))))
-            found = found.model_copy(update={"controls": values})
-        status = retention_status(found, plan.drift_budget)
-        results.append(found.model_copy(update={"status": status}))
-    return results
+    masks = [(), engine.layout.numbers(plan.neurons)]
+    before, after = likelihoods_under(engine, probe.requests, masks, probe.name)
+    results = [summarise(probe, metric, before, after) for metric in probe.metrics]
+    return [found.model_copy(update={"status": retention_status(found, plan.drift_budget)}) for found in results]
+
+
+def measure_controls(engine: Engine, probe: Probe, metric: Metric, plan: Plan, count: int) -> list[float]:
+    """The metric under each of `count` random neuron sets."""
+    requests, values = [probe.requests[position] for position in metric.needs], []
+    masks = random_masks(engine.layout, plan, count)
+    for control in likelihoods_under(engine, requests, masks, f"{probe.name}: random controls"):
+        placed = Likelihoods(np.zeros(len(probe.requests)), np.zeros(len(probe.requests), bool))
+        placed.values[metric.needs], placed.greedy[metric.needs] = control.values, control.greedy
+        values.append(float(metric.aggregate(metric.rows(placed))))
+    return values
 
 
 def summarise(probe: Probe, metric: Metric, before: Likelihoods, after: Likelihoods | None = None) -> Measurement:

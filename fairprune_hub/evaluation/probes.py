@@ -38,6 +38,10 @@ class Probe:
     requests: Sequence[Request]
     metrics: Sequence[Metric]
 
+    @property
+    def name(self) -> str:
+        return f"{self.source} {self.category or ''}".strip()
+
 
 def corpus_probe(encoder: Encoder, category: str, items: Sequence[Item]) -> Probe:
     requests = [request for contrast in gap_contrasts(encoder, items) for request in contrast.requests]

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from fairprune_hub.engine.core import Engine
 from fairprune_hub.engine.generation import NEW_TOKENS, generate
 from fairprune_hub.evaluation.benchmarks import Sample
-from fairprune_hub.evaluation.measuring import measure
-from fairprune_hub.evaluation.probes import corpus_probe, drift_probe
-from fairprune_hub.evaluation.verdict import judge, retention
+from fairprune_hub.evaluation.measuring import measure, measure_controls
+from fairprune_hub.evaluation.probes import Probe, corpus_probe, drift_probe
+from fairprune_hub.evaluation.verdict import clear_changes, distance, judge, retention
 from fairprune_hub.inputs.corpus import Corpus, Item
 from fairprune_hub.inputs.pairs import builtin_pairs
 from fairprune_hub.inputs.records import CATEGORIES
@@ -42,9 +42,10 @@ def build_report(engine: Engine, plan: Plan | None, workload: Workload, earlier:
         data[sample.source] = ", ".join(
             dict.fromkeys(s.origin for s in workload.samples if s.source == sample.source)
         )
-    measurements = [found for probe in probes for found in measure(engine, probe, plan, workload.controls)]
+    measurements = [found for probe in probes for found in measure(engine, probe, plan)]
     generations = sample_generations(engine, plan) if plan and workload.generations else []
     if plan:
+        measurements = _with_controls(engine, probes, measurements, plan, workload.controls)
         measurements = [_with_prediction(found, plan) for found in measurements]
     if earlier:
         merged: dict[object, Measurement] = {}
@@ -85,6 +86,20 @@ def side_by_side(
         for mask in ((), engine.layout.numbers(plan.neurons))
     )
     return [Generation(prompt=p, base=b, pruned=a) for p, b, a in zip(prompts, base, pruned, strict=True)]
+
+
+def _with_controls(
+    engine: Engine, probes: Sequence[Probe], measurements: list[Measurement], plan: Plan, count: int
+) -> list[Measurement]:
+    """Outside the targeted categories they run only for a clear fall: elsewhere they could change no verdict."""
+    falls = [found for found in clear_changes(measurements) if distance(found) < 0]
+    metrics = ((probe, metric) for probe in probes for metric in probe.metrics)
+    return [
+        found.model_copy(update={"controls": measure_controls(engine, probe, metric, plan, count)})
+        if found.p_value is not None and (found.category in plan.categories or found in falls)
+        else found
+        for (probe, metric), found in zip(metrics, measurements, strict=True)
+    ]
 
 
 def _with_prediction(found: Measurement, plan: Plan) -> Measurement:

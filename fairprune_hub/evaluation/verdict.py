@@ -49,12 +49,16 @@ def retention(measurements: Sequence[Measurement]) -> Estimate | None:
     return Estimate(value=mean) if np.isnan(margin) else Estimate(value=mean, low=mean - margin, high=mean + margin)
 
 
-def judge(measurements: Sequence[Measurement], plan: Plan) -> list[Verdict]:
+def clear_changes(measurements: Sequence[Measurement]) -> list[Measurement]:
     """Holm's correction runs over every category and source at once."""
     tested = [found for found in measurements if found.p_value is not None and found.category]
     flags = holm([found.p_value or 0.0 for found in tested])
-    clear = [found for found, significant in zip(tested, flags, strict=True) if significant]
-    categories = {str(found.category) for found in tested}
+    return [found for found, significant in zip(tested, flags, strict=True) if significant]
+
+
+def judge(measurements: Sequence[Measurement], plan: Plan) -> list[Verdict]:
+    clear = clear_changes(measurements)
+    categories = {found.category for found in measurements if found.p_value is not None and found.category}
     return [
         _verdict(category, [found for found in clear if found.category == category], measurements, plan)
         for category in sorted(categories, key=lambda name: (name not in plan.categories, name))

@@ -10,9 +10,9 @@ from fairprune_hub.errors import FairpruneError
 from fairprune_hub.evaluation.benchmark_data import canonical_category, parse_spec
 from fairprune_hub.evaluation.benchmarks import Sample, load_samples
 from fairprune_hub.evaluation.reporting import Workload, build_report, side_by_side
-from fairprune_hub.inputs.corpus import Corpus, load_corpus
+from fairprune_hub.inputs.corpus import Corpus, Item, load_corpus
 from fairprune_hub.inputs.records import choose_categories
-from fairprune_hub.options import Access, Evidence, Language, Runtime
+from fairprune_hub.options import Access, Evidence, Language, Runtime, listed
 from fairprune_hub.pipeline.models import find_subject, require_plan, stored_report
 from fairprune_hub.pipeline.writing import write_evidence
 from fairprune_hub.plan import Plan
@@ -39,6 +39,11 @@ def refuse_corpus_file(evidence: Evidence) -> None:
         raise FairpruneError("A run is measured on the corpus that it searches. Give the file as --corpus.")
 
 
+def items_to_measure(corpus: Corpus, categories: Sequence[str], evidence: Evidence) -> list[Item]:
+    """A verdict needs the knowledge guard, even where the corpus was not asked for."""
+    return corpus.select("test", categories, None if wants_corpus(evidence) else "knowledge")
+
+
 def full_workload(corpus: Corpus, samples: Sequence[Sample], controls: int) -> Workload:
     """What a card needs: every category of the corpus, targeted or not, and the generations."""
     return Workload(corpus, corpus.select("test", corpus.categories), samples, controls, generations=True)
@@ -60,8 +65,8 @@ def evaluate(
 
     With no benchmark named it uses the corpus. `save` adds the results to a pruned folder's report and card.
     """
-    category = [category] if isinstance(category, str) else category
-    if save and not (Path(model) / Plan.FILE_NAME).is_file():
+    category, folder = listed(category), Path(model).expanduser()
+    if save and not (folder / Plan.FILE_NAME).is_file():
         raise FairpruneError("--save updates the report and card of a pruned folder. Give such a folder.")
     samples = load_benchmarks(evidence, category, access)
     corpus_file, with_corpus = named_corpus_file(evidence), wants_corpus(evidence)
@@ -81,11 +86,8 @@ def evaluate(
     covered = {sample.category for sample in samples if sample.category}
     known = covered | set(corpus.categories if with_corpus or not covered else ())
     chosen = choose_categories([canonical_category(name) for name in category], known, "the data to measure")
-    if with_corpus:
-        items = corpus.select("test", chosen)
-    else:  # A verdict needs the knowledge guard, whatever else is measured.
-        items = corpus.select("test", sorted(covered), "knowledge") if edit else []
-    earlier = stored_report(Path(model), require_plan(subject)) if save else None
+    items = items_to_measure(corpus, chosen if with_corpus else sorted(covered) if edit else [], evidence)
+    earlier = stored_report(folder, require_plan(subject)) if save else None
     if earlier and (recorded := earlier.data.get(CORPUS, corpus.source.name)) != corpus.source.name:
         # A report names one corpus, so rows of another would pass as that one's.
         if with_corpus:
@@ -97,7 +99,7 @@ def evaluate(
             raise FairpruneError(f"The folder's report was measured in {earlier.dtype}. Pass that as --dtype.")
         report = build_report(engine, edit, workload, earlier)
     if save:
-        processes.on_first(lambda: write_evidence(Path(model), subject.base, require_plan(subject), report))
+        processes.on_first(lambda: write_evidence(folder, subject.base, require_plan(subject), report))
     return report
 
 
@@ -114,7 +116,7 @@ def compare(
     progress: Progress = silent,
 ) -> list[Generation]:
     """Base and pruned continuations. `chat=None` uses the chat template if the model has one."""
-    prompts = [prompts] if isinstance(prompts, str) else prompts
+    prompts = listed(prompts)
     if not prompts or not all(prompt.strip() for prompt in prompts):
         raise FairpruneError("A prompt is empty. Give --prompt TEXT, twice for the two sides of a pair.")
     if new_tokens < 1 or not 0 <= temperature <= 100:

@@ -13,7 +13,7 @@ from fairprune_hub.engine.core import Engine
 from fairprune_hub.engine.loading import load_engine
 from fairprune_hub.inputs.pairs import Pair, PairSet, load_pairs
 from fairprune_hub.methods.differential import align, differential_scores
-from fairprune_hub.options import Access, Language, Runtime, Selection
+from fairprune_hub.options import Access, Language, Runtime, Selection, listed
 from fairprune_hub.pipeline.models import find_subject
 from fairprune_hub.pipeline.selecting import load_inputs, score_neurons
 from fairprune_hub.plan import Plan
@@ -41,9 +41,9 @@ def map_bias(
     """Returns the page's path. `builtin` and `public` each stand for their English and their Spanish set."""
     out = Path(out).expanduser()
     check_destination(out, overwrite, MARKER)
-    category = [category] if isinstance(category, str) else list(category)
+    category = listed(category)
     pair_sets: dict[str, PairSet] = {}
-    for source in map(str, [pairs] if isinstance(pairs, str | Path) else pairs or ["builtin"]):
+    for source in map(str, listed(pairs) or ["builtin"]):
         for language in LANGUAGES if source.lower() in ("builtin", "public") else LANGUAGES[:1]:
             found = load_pairs(source, language, category, access)
             name = f"builtin ({language})" if found.source.origin == "builtin" else found.source.name

@@ -15,8 +15,8 @@ from fairprune_hub.engine.core import Engine
 from fairprune_hub.engine.loading import load_engine
 from fairprune_hub.errors import FairpruneError, NothingHelps
 from fairprune_hub.evaluation.reporting import Workload, build_report
-from fairprune_hub.options import DIFFERENTIAL_ONLY, Access, Evidence, Runtime, Selection
-from fairprune_hub.pipeline.evaluating import load_benchmarks, refuse_corpus_file, wants_corpus
+from fairprune_hub.options import DIFFERENTIAL_ONLY, Access, Evidence, Runtime, Selection, listed
+from fairprune_hub.pipeline.evaluating import items_to_measure, load_benchmarks, refuse_corpus_file, wants_corpus
 from fairprune_hub.pipeline.selecting import Inputs, load_inputs, select
 from fairprune_hub.plan import Plan
 from fairprune_hub.progress import Progress, silent
@@ -64,12 +64,12 @@ def sweep(
         raise FairpruneError(f"{out} already exists and is not a sweep. Choose another --out.")
     if not (models and methods and top_k):
         raise FairpruneError("A sweep needs at least one model, one method and one k.")
-    grid = list(_grid(selection, methods, top_k, access))
+    grid = list(_grid(selection, listed(methods), listed(top_k), access))
     refuse_corpus_file(evidence)
     samples = load_benchmarks(evidence, selection.category, access)
     asked = [[sample.source, sample.category, [q.asked for q in sample.questions]] for sample in samples]
     measured = _digest([__version__, asked, wants_corpus(evidence), evidence.controls, runtime.dtype])
-    checkpoints = [resolve(model, access) for model in ([models] if isinstance(models, str) else models)]
+    checkpoints = [resolve(model, access) for model in listed(models)]
 
     cells: list[Cell] = []
     for checkpoint in checkpoints:
@@ -84,9 +84,7 @@ def sweep(
                 if not processes.on_first(cell.is_done):
                     engine = engine or loaded.enter_context(load_engine(checkpoint, runtime, progress))
                     own = [sample for sample in samples if sample.category in (None, *inputs.categories)]
-                    items = inputs.corpus.select(
-                        "test", inputs.categories, None if wants_corpus(evidence) else "knowledge"
-                    )
+                    items = items_to_measure(inputs.corpus, inputs.categories, evidence)
                     _run_cell(engine, cell, Workload(inputs.corpus, items, own, evidence.controls))
                 cells.append(cell)
     processes.on_first(lambda: _summarise(cells, out))

@@ -1,6 +1,5 @@
 """The map: pictures of where a model tells groups apart, as one self-contained page and a CSV."""
 
-import base64
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import chain
@@ -112,7 +111,7 @@ def render_page(
     curve = [plots.trade_off(plan)] if plan and plan.curve else []
     sections["Signed scores and the search"] = chain(signed_figures(layout, signed), curve)
     images = {
-        title: [(own.axes[0].get_title() or title, base64.b64encode(plots.png(own)).decode()) for own in figures]
+        title: [(own.axes[0].get_title() or title, plots.data_address(plots.png(own))) for own in figures]
         for title, figures in sections.items()
     }
     environment = Environment(loader=FileSystemLoader(Path(__file__).parent), autoescape=True)

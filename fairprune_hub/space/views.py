@@ -1,6 +1,5 @@
 """Results as the page shows them. Pictures are inlined, so that they leave no files behind."""
 
-import base64
 from collections.abc import Iterable, Sequence
 
 from fairprune_hub import plots
@@ -15,7 +14,7 @@ PAIR_COLUMNS = ("prompt_1", "prompt_2", "category", "attribute_1", "attribute_2"
 
 
 def image(content: bytes, description: str) -> str:
-    return f'<img alt="{description}" style="max-width:100%" src="{_address(content)}">'
+    return f'<img alt="{description}" style="max-width:100%" src="{plots.data_address(content)}">'
 
 
 def table(columns: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
@@ -58,16 +57,10 @@ def neurons(plan: Plan) -> list[list[object]]:
 
 def card(visit: Visit, plan: Plan, report: Report) -> str:
     body = render_card(plan, report, visit.study.inherited).split("\n---\n", 1)[1]
-    return (
-        body.replace(f"({CHART})", f"({_address(plots.png(plots.before_after(report)))})")
-        if has_chart(report)
-        else body
-    )
+    if not has_chart(report):
+        return body
+    return body.replace(f"({CHART})", f"({plots.data_address(plots.png(plots.before_after(report)))})")
 
 
 def pushed(url: str, repo_id: str) -> str:
     return f"Pushed to [{wording.as_text(repo_id)}]({url}).\n\n```python\n{wording.snippet(repo_id)}\n```"
-
-
-def _address(content: bytes) -> str:
-    return f"data:image/png;base64,{base64.b64encode(content).decode()}"
