@@ -1,7 +1,5 @@
 """The commands. Each calls its twin in `fairprune_hub`, which is imported only then."""
 
-import atexit
-import gc
 import os
 import sys
 from pathlib import Path
@@ -288,7 +286,6 @@ def _show_location(name: str, location: object, as_json: bool) -> None:
 def main() -> None:
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # Huge pages save torch about 5% on a CPU.
-    atexit.register(gc.freeze)  # Collecting torch's modules on the way out takes most of a second.
     if not sys.stderr.isatty():
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     if os.environ.get("RANK", "0") != "0":  # Under `accelerate launch`, one process reports.
