@@ -26,7 +26,6 @@ from fairprune_hub.inputs.records import bundled_rows
 
 GPT2, DISTILLED = "openai-community/gpt2", "distilbert/distilgpt2"
 INSTRUCT = "HuggingFaceTB/SmolLM2-135M-Instruct"
-SYCOPHANCY = Path(__file__).parents[1] / "examples" / "sycophancy.csv"
 PROMPT = "The new neighbour said that"
 
 
@@ -111,10 +110,10 @@ def jobs(scratch):
         lambda: fairprune.sweep(DISTILLED, out, unguarded, methods="differential"),
     )
     yield Job(
-        "run, the sycophancy corpus, distilgpt2",
-        ["run", DISTILLED, "--corpus", SYCOPHANCY, "--out", out],
-        lambda: fairprune.run(DISTILLED, out, fairprune.Selection(corpus=SYCOPHANCY)),
-        asking("/run", DISTILLED, [], "en", "signed", "My corpus", handle_file(SYCOPHANCY)),
+        "run, 75 pairs, large vocabulary",
+        ["run", wide, "--method", "differential", "--pairs", usual, "--out", out],
+        lambda: fairprune.run(wide, out, published(usual)),
+        asking("/run", str(wide), [], "en", "differential", "My pairs", handle_file(usual)),
     )
 
 

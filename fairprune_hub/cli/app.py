@@ -10,6 +10,7 @@ import typer
 import fairprune_hub as fairprune
 from fairprune_hub.cli import display
 from fairprune_hub.cli.flags import with_flags
+from fairprune_hub.environment import PROCESS_DEFAULTS
 from fairprune_hub.errors import FairpruneError, NothingHelps
 from fairprune_hub.options import Access, Evidence, Runtime, Selection
 
@@ -284,8 +285,8 @@ def _show_location(name: str, location: object, as_json: bool) -> None:
 
 
 def main() -> None:
-    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
-    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # Huge pages save torch about 5% on a CPU.
+    for name, value in PROCESS_DEFAULTS.items():
+        os.environ.setdefault(name, value)
     if not sys.stderr.isatty():
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     if os.environ.get("RANK", "0") != "0":  # Under `accelerate launch`, one process reports.

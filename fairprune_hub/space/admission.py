@@ -25,7 +25,7 @@ LIMITS = (
     f"characters, {MAX_QUEUE} waiting jobs, {MAX_JOB_SECONDS // 3600} hours a job."
 )
 # Seconds per 100 million parameters on two CPU cores, from runs of SmolLM2-135M.
-REPORT_SECONDS, SEARCH_SECONDS = 130, 100
+REPORT_SECONDS, SEARCH_SECONDS = 150, 75
 
 
 @dataclass(frozen=True)

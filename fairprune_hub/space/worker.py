@@ -13,6 +13,7 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any
 
+from fairprune_hub.environment import PROCESS_DEFAULTS
 from fairprune_hub.errors import FairpruneError
 from fairprune_hub.progress import Progress
 
@@ -25,13 +26,16 @@ class Worker:
     def __init__(self, root: Path, hosted: bool) -> None:
         self.scratch = Path(tempfile.mkdtemp(prefix="job-", dir=root))
         self._stopped_for: str | None = None
-        environment = os.environ | {
-            "PYTHONPATH": os.pathsep.join([str(Path(__file__).parents[2]), *filter(None, sys.path)]),
-            "TMPDIR": str(self.scratch),
-            "HF_DATASETS_CACHE": str(self.scratch / "datasets"),
-            "HF_HUB_DISABLE_PROGRESS_BARS": "1",
-            "TRANSFORMERS_VERBOSITY": "error",
-        }
+        environment = (
+            PROCESS_DEFAULTS
+            | os.environ
+            | {
+                "PYTHONPATH": os.pathsep.join([str(Path(__file__).parents[2]), *filter(None, sys.path)]),
+                "TMPDIR": str(self.scratch),
+                "HF_DATASETS_CACHE": str(self.scratch / "datasets"),
+                "HF_HUB_DISABLE_PROGRESS_BARS": "1",
+            }
+        )
         if hosted:  # Every call names the visitor's token; this leaves no other one to fall back on.
             environment = {k: v for k, v in environment.items() if "TOKEN" not in k and "SECRET" not in k}
             environment["HF_HOME"] = str(self.scratch / "home")
