@@ -26,16 +26,14 @@ class Worker:
     def __init__(self, root: Path, hosted: bool) -> None:
         self.scratch = Path(tempfile.mkdtemp(prefix="job-", dir=root))
         self._stopped_for: str | None = None
-        environment = (
-            PROCESS_DEFAULTS
-            | os.environ
-            | {
-                "PYTHONPATH": os.pathsep.join([str(Path(__file__).parents[2]), *filter(None, sys.path)]),
-                "TMPDIR": str(self.scratch),
-                "HF_DATASETS_CACHE": str(self.scratch / "datasets"),
-                "HF_HUB_DISABLE_PROGRESS_BARS": "1",
-            }
-        )
+        environment = {
+            **PROCESS_DEFAULTS,
+            **os.environ,
+            "PYTHONPATH": os.pathsep.join([str(Path(__file__).parents[2]), *filter(None, sys.path)]),
+            "TMPDIR": str(self.scratch),
+            "HF_DATASETS_CACHE": str(self.scratch / "datasets"),
+            "HF_HUB_DISABLE_PROGRESS_BARS": "1",
+        }
         if hosted:  # Every call names the visitor's token; this leaves no other one to fall back on.
             environment = {k: v for k, v in environment.items() if "TOKEN" not in k and "SECRET" not in k}
             environment["HF_HOME"] = str(self.scratch / "home")
