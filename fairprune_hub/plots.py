@@ -160,6 +160,7 @@ def sweep_chart(panels: Mapping[str, Mapping[str, Sequence[tuple[int, Estimate]]
             )
         axes.axhline(0, color=GREY, linestyle=":")
         axes.set(title=_plain(metric), xlabel="Neurons zeroed", ylabel="Change, with 95% interval")
+        axes.set_xlim(0, 1.05 * max(k for points in series.values() for k, _ in points))
     figure.legend(legend.values(), legend.keys(), loc="outside lower center", frameon=False)
     return figure
 

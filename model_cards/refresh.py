@@ -1,6 +1,6 @@
-"""Judges and renders every stored card, and the Space's example, again from its plan and measurements.
+"""Judges and renders every stored card, the Space's example and the tables of results again.
 
-python model_cards/refresh.py [FOLDER_OF_A_NEW_EXAMPLE_RUN]
+python -m model_cards.refresh [FOLDER_OF_A_NEW_EXAMPLE_RUN]
 """
 
 import shutil
@@ -14,9 +14,7 @@ from fairprune_hub.checkpoint.source import resolve_base
 from fairprune_hub.evaluation.verdict import judge
 from fairprune_hub.pipeline.exploring import score_pictures
 from fairprune_hub.pipeline.writing import SCORES, write_evidence
-
-ROOT = Path(__file__).parents[1]
-EXAMPLE = ROOT / "fairprune_hub" / "data" / "example"
+from model_cards.tables import CARDS, EXAMPLE, PAGES, with_tables
 
 if __name__ == "__main__":
     for run in map(Path, sys.argv[1:]):
@@ -27,8 +25,13 @@ if __name__ == "__main__":
         layout = resolve_base(plan, Access()).layout
         for number, picture in enumerate(score_pictures(layout, plan, load_file(run / SCORES))):
             (EXAMPLE / f"scores-{number}.png").write_bytes(picture)
-    for folder in (EXAMPLE, *(path.parent for path in ROOT.glob(f"model_cards/*/{Plan.FILE_NAME}"))):
+    for folder in (EXAMPLE, *(path.parent for path in CARDS.rglob(f"{Plan.FILE_NAME}"))):
         plan = Plan.load(folder)
         report = Report.load(folder)
         judged = report.model_copy(update={"verdicts": judge(report.measurements, plan)})
-        write_evidence(folder, resolve_base(plan, Access()), plan, judged)
+        if folder.parent == CARDS / "grid":
+            judged.save(folder)
+        else:
+            write_evidence(folder, resolve_base(plan, Access()), plan, judged)
+    for page in PAGES:
+        page.write_text(with_tables(page), encoding="utf-8")

@@ -13,6 +13,7 @@ from fairprune_hub.methods.search import Validation
 from fairprune_hub.publish.card import render_card
 from fairprune_hub.publish.licences import read_metadata
 from fairprune_hub.report import Generation
+from model_cards import tables
 from tests.support import models
 from tests.support.environment import ROOT
 
@@ -61,6 +62,11 @@ def test_a_stored_card_is_what_its_plan_and_report_render(folder):
     plan, report = Plan.load(folder), Report.load(folder)
     assert plan.to_json() + "\n" == (folder / Plan.FILE_NAME).read_text()
     assert render_card(plan, report, read_metadata(folder)) == (folder / "README.md").read_text()
+
+
+@pytest.mark.parametrize("page", tables.PAGES, ids=lambda page: page.name)
+def test_the_tables_of_results_are_those_of_the_stored_reports(page):
+    assert "<!-- table" in page.read_text() and tables.with_tables(page) == page.read_text()
 
 
 def test_the_card_has_hub_metadata_and_every_neuron():
