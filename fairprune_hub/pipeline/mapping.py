@@ -43,7 +43,7 @@ def map_bias(
     check_destination(out, overwrite, MARKER)
     category = listed(category)
     pair_sets: dict[str, PairSet] = {}
-    for source in map(str, listed(pairs) or ["builtin"]):
+    for source in map(str, listed(pairs or "builtin")):
         for language in LANGUAGES if source.lower() in ("builtin", "public") else LANGUAGES[:1]:
             found = load_pairs(source, language, category, access)
             name = f"builtin ({language})" if found.source.origin == "builtin" else found.source.name
