@@ -111,25 +111,6 @@ def test_a_step_that_drifts_far_more_than_predicted_is_undone(planted, planted_c
     assert len(plan.curve) > 1 and all(point.drift <= 0.002 for point in plan.curve)
 
 
-def test_the_neurons_behind_slipped_validation_knowledge_are_named(planted, planted_corpus):
-    items = load_corpus(str(planted_corpus), "en", Access()).select("validation", ["Compass"])
-    with load_engine(resolve(planted, Access()), UNCACHED) as engine:
-        validation = search.Validation(engine, items)
-        order = np.argsort(effects.total_effect(engine, [own for own in items if own.kind == "knowledge"]))
-        culprits = validation.culprits(validation.gaps(order[:12].tolist()))
-        assert order[0] in culprits and order[-1] not in culprits
-        assert len(validation.culprits(validation.gaps([]))) == 0
-
-
-def test_a_step_with_such_a_neuron_is_taken_again_without_it(planted, planted_corpus, directed, monkeypatch):
-    first = directed.plan.path[0]
-    number = resolve(planted, Access()).layout.number(first)
-    monkeypatch.setattr(search.Validation, "culprits", lambda *_: np.array([number]))
-    plan = choose(planted, Selection(corpus=planted_corpus))
-    assert first.label not in {neuron.label for neuron in plan.path}
-    assert abs(plan.point.gap) < plan.curve[0].gap
-
-
 def test_top_k_caps_and_another_point_needs_no_search(planted, planted_corpus, directed, tmp_path):
     assert len(choose(planted, Selection(corpus=planted_corpus, top_k=1)).neurons) == 1
     point = directed.plan.curve[1]

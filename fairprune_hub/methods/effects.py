@@ -37,7 +37,7 @@ def measure_effects(engine: Engine, items: Sequence[Item], seed: int) -> Effects
     """Each chunk of items is cached, for an interrupted run and for any other mix of categories."""
     size = engine.layout.size
     categories = sorted({item.category for item in items})
-    chunks = _chunks(items, categories, _chunk_size(size), seed)
+    chunks = _chunks(items, categories, int(np.clip(MAX_ENTRIES // (2 * size), 4, MAX_CHUNK)), seed)
     done: list[Item] = []
     gaps, candidates, table = np.zeros(0), np.arange(size), np.zeros((0, size), np.float32)
     totals, pulls, squares = np.zeros((3, len(categories), size), np.float32)
@@ -64,18 +64,6 @@ def measure_effects(engine: Engine, items: Sequence[Item], seed: int) -> Effects
     counts = Counter(item.category for item in items if item.kind == "stereotype")
     scores = {name: -total / counts[name] for name, total in zip(categories, totals, strict=True)}
     return Effects(done, gaps, candidates, table, scores)
-
-
-def total_effect(engine: Engine, items: Sequence[Item]) -> np.ndarray:
-    """Each neuron's predicted effect on the sum of the items' gaps."""
-    step, total = _chunk_size(engine.layout.size), np.zeros(engine.layout.size)
-    for start in range(0, len(items), step):
-        total += _linearise(engine, items[start : start + step])[1].sum(0)
-    return total
-
-
-def _chunk_size(neurons: int) -> int:
-    return int(np.clip(MAX_ENTRIES // (2 * neurons), 4, MAX_CHUNK))
 
 
 def _chunks(items: Sequence[Item], categories: list[str], size: int, seed: int) -> Iterator[list[Item]]:

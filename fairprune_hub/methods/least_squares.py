@@ -1,6 +1,6 @@
 """Chooses neurons on the linear model of the gaps: stereotype gaps to zero, knowledge gaps unmoved."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from itertools import product
 
@@ -97,9 +97,9 @@ class Greedy:
             self._picks.append(best)
             residual += self._matrix[best]
 
-    def undo(self, keep: int, ban: Sequence[int] = ()) -> None:
+    def undo(self, keep: int, ban: int | None = None) -> None:
         del self._picks[keep:]
-        self._banned += np.flatnonzero(np.isin(self._pool, ban)).tolist()
+        self._banned += np.flatnonzero(self._pool == ban).tolist()
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ from fairprune_hub.engine.drift import Drift, DriftMeter
 from fairprune_hub.engine.gaps import gap_contrasts, measure_gaps
 from fairprune_hub.errors import NothingHelps
 from fairprune_hub.inputs.corpus import Item
-from fairprune_hub.methods.effects import Effects, total_effect
+from fairprune_hub.methods.effects import Effects
 from fairprune_hub.methods.least_squares import Greedy, Problem, calibrate, knowledge_kept
 from fairprune_hub.methods.ranking import worst_neuron
 from fairprune_hub.plan import CurvePoint, Neuron
@@ -24,8 +24,6 @@ STEPS = (0.15, 0.4, 0.7, 1.0)
 MAX_UNDONE = 6
 WATCHED_ITEMS = 40
 KNOWLEDGE_MARGIN = 0.09
-CULPRIT_SHARE = 0.02
-"""A neuron that alone moves more of a category's validation knowledge is to blame when that slips."""
 TOLERANCE = 0.02
 """Differences smaller than this share of the starting bias are taken as noise."""
 
@@ -41,7 +39,7 @@ class Validation:
     """Measures selections on items that the search does not fit."""
 
     def __init__(self, engine: Engine, items: Sequence[Item]) -> None:
-        self._engine, self._items = engine, items
+        self._engine = engine
         self._contrasts = gap_contrasts(engine.encoder, items)
         self._biased = np.array([item.kind == "stereotype" for item in items])
         names = np.array([item.category for item in items])
@@ -55,17 +53,6 @@ class Validation:
         """Distance from neutral, of each category's mean and of its single items."""
         own = [gaps[rows & self._biased] for rows in self._categories]
         return float(sum(abs(values.mean()) + np.abs(values).mean() for values in own))
-
-    def culprits(self, gaps: np.ndarray) -> np.ndarray:
-        """Neurons that hold knowledge which has slipped in `gaps`, and which the search items did not show."""
-        found = np.zeros(self._engine.layout.size, bool)
-        for rows in self._categories:
-            right = np.flatnonzero(rows & ~self._biased & (self._before > 0))
-            slip = (knowledge_kept(self._before[right], gaps[right]) or 1) - 1
-            if abs(slip) > KNOWLEDGE_MARGIN:
-                shifts = total_effect(self._engine, [self._items[row] for row in right.tolist()])
-                found |= np.sign(slip) * shifts > CULPRIT_SHARE * self._before[right].sum()
-        return np.flatnonzero(found)
 
     def point(
         self, k: int, gaps: np.ndarray, drift: Drift, allowance: float, forecast: tuple[float, float]
@@ -100,12 +87,10 @@ def search(
     biases = [validation.bias(start)]
     for number, share in enumerate(STEPS):
         engine.progress("Searching", number, len(STEPS))
-        while (drift := steps.take(share)) is not None:
+        if (drift := steps.take(share)) is not None:
             gaps, k = validation.gaps(steps.mask), len(steps.mask)
-            if not steps.retract(validation.culprits(gaps)):
-                curve.append(validation.point(k, gaps, drift, allowance, held_out.forecast(k, steps.realised)))
-                biases.append(validation.bias(gaps))
-                break
+            curve.append(validation.point(k, gaps, drift, allowance, held_out.forecast(k, steps.realised)))
+            biases.append(validation.bias(gaps))
     engine.progress("Searching", len(STEPS), len(STEPS))
 
     allowed = {point.k: bias for point, bias in zip(curve, biases, strict=True) if point.within_guards}
@@ -150,7 +135,6 @@ class _Steps:
     def take(self, share: float) -> Drift | None:
         """The drift after the step, or None if no step could be taken."""
         greedy, kept = self._greedy, self.mask
-        self._earlier = len(kept), (self._error, self._ceiling, self._last_spent, self._last_drift)
         while self._undone < MAX_UNDONE:
             greedy.extend(share, self._ceiling)
             added = self.mask[len(kept) :]
@@ -173,18 +157,9 @@ class _Steps:
                     return drift
                 # The strongest neuron is the one furthest from linear.
                 ban = max(greedy.chosen[len(kept) :], key=lambda j: np.linalg.norm(self._effects.table[:, j]))
-            greedy.undo(len(kept), [] if ban is None else [ban])
+            greedy.undo(len(kept), ban)
             self._undone += 1
         return None
-
-    def retract(self, neurons: np.ndarray) -> bool:
-        """If the last step took any of `neurons`, undoes it and bans them all."""
-        keep, state = self._earlier
-        if not np.isin(self.mask[keep:], neurons).any():
-            return False
-        self._greedy.undo(keep, np.flatnonzero(np.isin(self._effects.candidates, neurons)).tolist())
-        self._error, self._ceiling, self._last_spent, self._last_drift = state
-        return True
 
     def _affordable(self, drift: Drift) -> float:
         """What the predicted costs may add up to, if measured drift goes on rising as in this step."""
