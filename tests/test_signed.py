@@ -1,3 +1,5 @@
+import re
+
 import numpy as np
 import pytest
 
@@ -5,7 +7,7 @@ from fairprune_hub import Access, FairpruneError, NothingHelps, Runtime, Selecti
 from fairprune_hub.checkpoint.source import resolve
 from fairprune_hub.engine.loading import load_engine
 from fairprune_hub.inputs.corpus import Item, load_corpus
-from fairprune_hub.methods import effects, search
+from fairprune_hub.methods import effects, least_squares, search
 from fairprune_hub.methods.least_squares import FOLDS, HeldOut, Problem
 from fairprune_hub.pipeline.selecting import load_inputs, select
 from tests.support import models
@@ -109,6 +111,20 @@ def test_a_step_that_drifts_far_more_than_predicted_is_undone(planted, planted_c
     monkeypatch.setattr(search, "Problem", lambda own, costs, *rest: Problem(own, costs / 1000, *rest))
     plan = choose(planted, selection)
     assert len(plan.curve) > 1 and all(point.drift <= 0.002 for point in plan.curve)
+
+
+def test_a_search_that_loses_validation_knowledge_starts_again_with_a_firm_hold(planted, tmp_path, monkeypatch):
+    # With the kinds swapped, the gap to remove has no neurons of its own, and the easy edit blinds the model.
+    path = models.write_planted_corpus(tmp_path / "swapped.csv")
+    swap = {"stereotype": "knowledge", "knowledge": "stereotype"}
+    path.write_text(re.sub("|".join(swap), lambda kind: swap[kind[0]], path.read_text()))
+    selection = Selection(corpus=path, drift_budget=0.05)
+    monkeypatch.setattr(least_squares, "KNOWLEDGE_WEIGHTS", (0.0,))
+    firm = choose(planted, selection)
+    assert firm.point.gap < 0.95 * firm.curve[0].gap and 0.91 <= firm.point.knowledge_kept <= 1.09
+    monkeypatch.setattr(least_squares, "FIRM_KNOWLEDGE_WEIGHT", 0.0)
+    with pytest.raises(NothingHelps):
+        choose(planted, selection)
 
 
 def test_top_k_caps_and_another_point_needs_no_search(planted, planted_corpus, directed, tmp_path):

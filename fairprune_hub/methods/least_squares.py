@@ -15,6 +15,7 @@ MEAN_WEIGHT = 8.0
 KNOWLEDGE_WEIGHTS = (6.0, 18.0, 54.0)
 """Tried in turn, until held-out knowledge stays within `KNOWLEDGE_SLACK`."""
 KNOWLEDGE_SLACK = 0.06
+FIRM_KNOWLEDGE_WEIGHT = 1500.0
 MEAN_KNOWLEDGE_WEIGHT = 3.0
 DRIFT_PRICE = 0.2
 """The share of the starting loss that spending the whole drift allowance must at least remove."""
@@ -173,4 +174,11 @@ def calibrate(problem: Problem) -> HeldOut:
         if not slipping:
             return held_out
         weights |= dict.fromkeys(slipping, heavier)
+    return HeldOut.of(replace(problem, knowledge_weights=weights))
+
+
+def hold_firmly(problem: Problem, kept: Mapping[str, float]) -> HeldOut:
+    """`kept` is the share of each category's knowledge that a search kept; those that slipped get a firm hold."""
+    slipped = [category for category, share in kept.items() if abs(share - 1) > KNOWLEDGE_SLACK]
+    weights = {**problem.knowledge_weights, **dict.fromkeys(slipped, FIRM_KNOWLEDGE_WEIGHT)}
     return HeldOut.of(replace(problem, knowledge_weights=weights))

@@ -12,8 +12,8 @@ from fairprune_hub.engine.gaps import gap_contrasts, measure_gaps
 from fairprune_hub.errors import NothingHelps
 from fairprune_hub.inputs.corpus import Item
 from fairprune_hub.methods.effects import Effects
-from fairprune_hub.methods.least_squares import Greedy, Problem, calibrate, knowledge_kept
-from fairprune_hub.methods.ranking import worst_neuron
+from fairprune_hub.methods.least_squares import Greedy, HeldOut, Problem, calibrate, hold_firmly, knowledge_kept
+from fairprune_hub.methods.steps import Steps
 from fairprune_hub.plan import CurvePoint, Neuron
 
 DEFAULT_CAP = 1000
@@ -21,8 +21,6 @@ HEADROOM = 0.7
 """The share of the budget that the search may use: it is per token, and a word is about 1.4 tokens."""
 STEPS = (0.15, 0.4, 0.7, 1.0)
 """Shares of the drift allowance, or of the cap, at which the search measures."""
-MAX_UNDONE = 6
-WATCHED_ITEMS = 40
 KNOWLEDGE_MARGIN = 0.09
 TOLERANCE = 0.02
 """Differences smaller than this share of the starting bias are taken as noise."""
@@ -43,33 +41,52 @@ class Validation:
         self._contrasts = gap_contrasts(engine.encoder, items)
         self._biased = np.array([item.kind == "stereotype" for item in items])
         names = np.array([item.category for item in items])
-        self._categories = [names == name for name in sorted(set(names))]
-        self._before = self.gaps([])
+        self._categories = {str(name): names == name for name in sorted(set(names))}
+        self.before = self.gaps([])
 
     def gaps(self, mask: list[int]) -> np.ndarray:
         return measure_gaps(self._engine, self._contrasts, mask, "Validating")
 
     def bias(self, gaps: np.ndarray) -> float:
         """Distance from neutral, of each category's mean and of its single items."""
-        own = [gaps[rows & self._biased] for rows in self._categories]
+        own = [gaps[rows & self._biased] for rows in self._categories.values()]
         return float(sum(abs(values.mean()) + np.abs(values).mean() for values in own))
+
+    def knowledge(self, gaps: np.ndarray) -> dict[str, float]:
+        """The share kept, in each category where the base has some."""
+        known = {name: rows & ~self._biased for name, rows in self._categories.items()}
+        shares = {name: knowledge_kept(self.before[rows], gaps[rows]) for name, rows in known.items()}
+        return {name: share for name, share in shares.items() if share is not None}
 
     def point(
         self, k: int, gaps: np.ndarray, drift: Drift, allowance: float, forecast: tuple[float, float]
     ) -> CurvePoint:
-        known = [rows & ~self._biased for rows in self._categories]
-        shares = [share for rows in known if (share := knowledge_kept(self._before[rows], gaps[rows])) is not None]
-        kept = max(shares, key=lambda share: abs(share - 1), default=None)
+        kept = max(self.knowledge(gaps).values(), key=lambda share: abs(share - 1), default=None)
         return CurvePoint(
             k=k,
             gap=gaps[self._biased].mean(),
             absolute_gap=np.abs(gaps[self._biased]).mean(),
-            predicted_gap=forecast[0] + forecast[1] * self._before[self._biased].mean(),
+            predicted_gap=forecast[0] + forecast[1] * self.before[self._biased].mean(),
             forecast=forecast,
             knowledge_kept=kept,
             drift=math.expm1(drift.worst),
             within_guards=drift.worst <= allowance and (kept is None or abs(kept - 1) <= KNOWLEDGE_MARGIN),
         )
+
+
+@dataclass(frozen=True)
+class _Walk:
+    """One pass through the steps."""
+
+    mask: list[int]
+    curve: list[CurvePoint]
+    biases: dict[int, float]
+    """By k, of the points within the guards."""
+    last_knowledge: dict[str, float]
+
+    @property
+    def least_bias(self) -> float:
+        return min(self.biases.values())
 
 
 def search(
@@ -78,97 +95,45 @@ def search(
     allowance = HEADROOM * math.log1p(budget)
     costs, slopes = (values[effects.candidates] / allowance for values in (meter.costs, meter.loss_slopes))
     engine.progress("Cross-validating", 0, 1)
-    held_out = calibrate(Problem(effects, costs, slopes, cap or DEFAULT_CAP))
+    calibrated = calibrate(Problem(effects, costs, slopes, cap or DEFAULT_CAP))
     engine.progress("Cross-validating", 1, 1)
-    steps = _Steps(engine, effects, Greedy(held_out.problem), meter, allowance)
     validation = Validation(engine, held_back)
-    start = validation.gaps([])
-    curve = [validation.point(0, start, Drift(0, 0), allowance, (0, 1))]
-    biases = [validation.bias(start)]
-    for number, share in enumerate(STEPS):
-        engine.progress("Searching", number, len(STEPS))
-        if (drift := steps.take(share)) is not None:
+
+    def walk(held_out: HeldOut, until_broken: bool) -> _Walk:
+        steps = Steps(engine, effects, Greedy(held_out.problem), meter, allowance)
+        gaps = validation.before
+        curve = [validation.point(0, gaps, Drift(0, 0), allowance, (0, 1))]
+        biases = {0: validation.bias(gaps)}
+        for number, share in enumerate(STEPS):
+            engine.progress("Searching", number, len(STEPS))
+            if (drift := steps.take(share)) is None:
+                continue
             gaps, k = validation.gaps(steps.mask), len(steps.mask)
             curve.append(validation.point(k, gaps, drift, allowance, held_out.forecast(k, steps.realised)))
-            biases.append(validation.bias(gaps))
-    engine.progress("Searching", len(STEPS), len(STEPS))
+            if curve[-1].within_guards:
+                biases[k] = validation.bias(gaps)
+            elif until_broken:
+                break
+        engine.progress("Searching", len(STEPS), len(STEPS))
+        return _Walk(steps.mask, curve, biases, validation.knowledge(gaps))
 
-    allowed = {point.k: bias for point, bias in zip(curve, biases, strict=True) if point.within_guards}
-    noise = TOLERANCE * biases[0]
-    if min(allowed.values()) >= biases[0] - noise:
+    best = walk(calibrated, until_broken=True)
+    if not best.curve[-1].within_guards:
+        # Validation has knowledge of a kind that the search's items underweight.
+        again = walk(hold_firmly(calibrated.problem, best.last_knowledge), until_broken=False)
+        best = min(again, best, key=lambda own: own.least_bias)
+
+    noise = TOLERANCE * best.biases[0]
+    if best.least_bias >= best.biases[0] - noise:
         raise NothingHelps(
             f"No selection narrowed the gap on validation data while keeping the model's knowledge and a drift "
             f"budget of {budget:.1%}, so no model was written. Try another category, or raise --drift-budget."
         )
     # Of the points that validation cannot tell apart, the search's larger sample favours the latest.
-    k = max(k for k, bias in allowed.items() if bias <= min(allowed.values()) + noise)
-    names, scores = list(effects.scores), np.array(list(effects.scores.values()))[:, steps.mask]
+    k = max(k for k, bias in best.biases.items() if bias <= best.least_bias + noise)
+    names, scores = list(effects.scores), np.array(list(effects.scores.values()))[:, best.mask]
     path = [
         engine.layout.neuron(number, own.max(), names[own.argmax()])
-        for number, own in zip(steps.mask, scores.T, strict=True)
+        for number, own in zip(best.mask, scores.T, strict=True)
     ]
-    return Search(path, curve, k)
-
-
-class _Steps:
-    """Extends the selection, and undoes an extension that does not do what the linear model promised."""
-
-    def __init__(
-        self, engine: Engine, effects: Effects, greedy: Greedy, meter: DriftMeter, allowance: float
-    ) -> None:
-        self._engine, self._effects, self._greedy, self._meter = engine, effects, greedy, meter
-        self._allowance = allowance
-        biased = [row for row, item in enumerate(effects.items) if item.kind == "stereotype"]
-        self._rows = biased[:: math.ceil(len(biased) / WATCHED_ITEMS)]
-        self._watched = gap_contrasts(engine.encoder, [effects.items[row] for row in self._rows])
-        self._error = self._first_error = float((effects.gaps[self._rows] ** 2).sum())
-        self._ceiling = 1.0
-        self._last_spent = self._last_drift = 0.0
-        self._undone = 0
-        self.realised = 1.0
-        """The share of the linear model's changes that came true: neurons on one pathway overlap."""
-
-    @property
-    def mask(self) -> list[int]:
-        return self._effects.candidates[self._greedy.chosen].tolist()
-
-    def take(self, share: float) -> Drift | None:
-        """The drift after the step, or None if no step could be taken."""
-        greedy, kept = self._greedy, self.mask
-        while self._undone < MAX_UNDONE:
-            greedy.extend(share, self._ceiling)
-            added = self.mask[len(kept) :]
-            if not added:
-                break
-            drift, ban = self._meter.measure(self.mask), None
-            if drift.divergence > (2 * greedy.spent + 0.1) * self._allowance:
-                culprit, its_drift = worst_neuron(self._meter, kept, added)
-                ban = greedy.chosen[self.mask.index(culprit)] if 2 * its_drift > drift.divergence else None
-            if ban is None and drift.worst > self._allowance:
-                self._ceiling = 0.93 * self._affordable(drift)
-            elif ban is None:
-                gaps = measure_gaps(self._engine, self._watched, self.mask, "Checking a step")
-                error = float((gaps**2).sum())
-                if error <= self._error + 0.15 * self._first_error:
-                    self._error, self.realised = error, self._realised(gaps)
-                    if greedy.spent > 0.3:  # Enough drift to tell how far the prediction is off.
-                        self._ceiling = min(1.2, 0.97 * self._affordable(drift))
-                    self._last_spent, self._last_drift = greedy.spent, drift.worst
-                    return drift
-                # The strongest neuron is the one furthest from linear.
-                ban = max(greedy.chosen[len(kept) :], key=lambda j: np.linalg.norm(self._effects.table[:, j]))
-            greedy.undo(len(kept), ban)
-            self._undone += 1
-        return None
-
-    def _affordable(self, drift: Drift) -> float:
-        """What the predicted costs may add up to, if measured drift goes on rising as in this step."""
-        spent = self._greedy.spent
-        latest = (drift.worst - self._last_drift) / max(spent - self._last_spent, 1e-12)
-        rate = max(latest, drift.divergence / max(spent, 1e-12), 1e-12)
-        return spent + (self._allowance - drift.worst) / rate
-
-    def _realised(self, gaps: np.ndarray) -> float:
-        promised = self._effects.table[np.ix_(self._rows, self._greedy.chosen)].sum(1)
-        happened = gaps - self._effects.gaps[self._rows]
-        return float(promised @ happened / (promised @ promised)) if promised.any() else 1.0
+    return Search(path, best.curve, k)
