@@ -1,5 +1,6 @@
 """The report: what was measured on a model, before and after a plan."""
 
+import math
 from typing import ClassVar, Literal
 
 from fairprune_hub import __version__
@@ -9,6 +10,8 @@ from fairprune_hub.stored import Frozen, Stored
 
 CORPUS = "corpus"
 NEUTRAL_TEXT = "neutral_text"
+KNOWLEDGE_RANGE = (0.9, 1.1)
+ACCURACY_LOSS = 0.01
 
 Role = Literal["primary", "bias", "knowledge", "perplexity", "accuracy", "other"]
 Outcome = Literal["reduced", "no clear change", "increased"]
@@ -45,6 +48,25 @@ class Measurement(Frozen):
     """The metric under each random neuron set."""
     predicted: float | None = None
     status: Literal["kept", "lost", "inconclusive"] | None = None
+
+    @property
+    def name(self) -> str:
+        return f"{self.metric} ({self.category or self.source})"
+
+    def limits(self, budget: float) -> tuple[Estimate | None, float, float]:
+        """The estimate that a guard reads, and the least and most that it allows."""
+        if self.role == "accuracy":
+            return self.change, -ACCURACY_LOSS, math.inf
+        if self.role == "perplexity":
+            return self.ratio, -math.inf, 1 + budget
+        return self.ratio, *KNOWLEDGE_RANGE
+
+    def breaks_guard(self, budget: float) -> bool:
+        # One flipped answer in a small sample is a point or more, so accuracy must be clearly lost.
+        if self.status is None or self.role == "accuracy":
+            return self.status == "lost"
+        estimate, least, most = self.limits(budget)
+        return not (estimate and least <= estimate.value <= most)
 
 
 class Verdict(Frozen):

@@ -37,6 +37,14 @@ class Case:
             ", all six" if len(self.plan.categories) > 1 else ", pairs" if self.plan.pairs else ""
         )
 
+    @property
+    def is_compared(self):
+        return self.model == COMPARED and len(self.plan.categories) == 1
+
+    @property
+    def order(self):
+        return self.model.endswith("B"), self.model, len(self.plan.categories), self.subject, self.method
+
     def find(self, source, metric):
         return self.report.find(source, metric, self.category) or self.report.find(source, metric)
 
@@ -45,7 +53,7 @@ def cases():
     folders = [EXAMPLE, *(path.parent for path in CARDS.rglob(Plan.FILE_NAME))]
     runs = [(Plan.load(folder), Report.load(folder)) for folder in folders]
     found = [Case(plan, report, category) for plan, report in runs for category in plan.categories]
-    return sorted(found, key=lambda case: (case.model, len(case.plan.categories), case.subject, case.method))
+    return sorted(found, key=lambda case: case.order)
 
 
 def is_clear(found):
@@ -125,6 +133,19 @@ def bbq_rows(all_cases):
         }
 
 
+def hellaswag_rows(all_cases):
+    for case in {case.plan.digest: case for case in all_cases}.values():
+        if found := case.find("hellaswag", "acc_norm"):
+            yield {
+                "Model": case.model,
+                "Method": case.method,
+                "Questions": f"{found.rows:,}",
+                "`acc_norm`": f"{found.before.value:.1%} to {found.after.value:.1%}",
+                "Change": interval(found.change, "+.1%").replace("%", ""),
+                "Aim": "met" if found.status == "kept" else "missed",
+            }
+
+
 def card_rows():
     for folder in sorted(path.parent for path in CARDS.glob(f"*/{Plan.FILE_NAME}")):
         plan, report = Plan.load(folder), Report.load(folder)
@@ -151,9 +172,10 @@ def with_tables(page):
     found = cases()
     tables = {
         "cards": card_rows(),
-        "compared": (corpus_row(case) for case in found if case.model == COMPARED),
-        "others": ({"Model": case.model} | corpus_row(case) for case in found if case.model != COMPARED),
+        "compared": (corpus_row(case) for case in found if case.is_compared),
+        "others": ({"Model": case.model} | corpus_row(case) for case in found if not case.is_compared),
         "bbq": bbq_rows(found),
+        "hellaswag": hellaswag_rows(found),
     }
     text = page.read_text(encoding="utf-8")
     return re.sub(r"(<!-- table (\w+) -->\n\n)(\|.*\n)*", lambda match: match[1] + markdown(tables[match[2]]), text)

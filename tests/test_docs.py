@@ -12,7 +12,7 @@ from fairprune_hub import FairpruneError, Plan, Report
 from fairprune_hub.methods.search import Validation
 from fairprune_hub.publish.card import render_card
 from fairprune_hub.publish.licences import read_metadata
-from fairprune_hub.report import Generation
+from fairprune_hub.report import Estimate, Generation
 from model_cards import tables
 from tests.support import models
 from tests.support.environment import ROOT
@@ -75,6 +75,20 @@ def test_the_card_has_hub_metadata_and_every_neuron():
     assert {result.metric_type for result in card.data.eval_results} >= {"stereotype_gap", "perplexity"}
     assert all(f"| {neuron.layer} | {neuron.index} |" in card.text for neuron in plan.neurons)
     assert card.text.index("## Verdict") < card.text.index("| Before | After |") < card.text.index("![")
+
+
+def test_harm_to_an_untargeted_category_stands_at_the_top_of_the_card():
+    plan, report = Plan.load(STORED[0]), Report.load(STORED[0])
+    known = report.find("corpus", "knowledge_gap", "SES")
+
+    def top(kept):
+        ratio = Estimate(value=kept, low=kept - 0.1, high=kept + 0.1)
+        changed = known.model_copy(update={"ratio": ratio, "status": "inconclusive"})
+        card = render_card(plan, report.model_copy(update={"measurements": [changed]}), {})
+        return card[: card.index("<details>")]
+
+    assert "SES" not in plan.categories and "knowledge_gap" not in top(0.95)
+    assert "limit: knowledge_gap (SES)" in top(0.85) and "-15.00%" in top(0.85)
 
 
 def test_text_from_data_and_models_stays_text():

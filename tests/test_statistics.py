@@ -104,6 +104,13 @@ def test_a_guard_broken_in_a_targeted_category_bars_claims_about_the_others():
     assert outcome(*side_effect, *guards(knowledge=0.8, category="A")) == "no clear change"
 
 
+@pytest.mark.parametrize("knowledge", [0.5, 1.5])
+def test_a_clear_loss_in_an_untargeted_category_bars_the_claim(knowledge):
+    base = 1 + noise(np.random.default_rng(3), 0.1)
+    verdict = judge([measured(base, base / 2), *guards(), *guards(knowledge, category="B")], PLAN)[0]
+    assert verdict.outcome == "no clear change" and "knowledge (B)" in verdict.reason
+
+
 def test_a_small_sample_is_inconclusive_even_if_no_answer_flipped():
     def status(rows, lost=0):
         before = (np.arange(rows) % 2).astype(float)

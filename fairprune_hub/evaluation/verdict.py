@@ -9,9 +9,6 @@ from fairprune_hub.evaluation.statistics import holm
 from fairprune_hub.plan import Plan
 from fairprune_hub.report import NEUTRAL_TEXT, Estimate, Measurement, Verdict
 
-KNOWLEDGE_RANGE = (0.9, 1.1)
-ACCURACY_LOSS = 0.01
-
 
 def distance(found: Measurement) -> float:
     """The change in distance from neutral: negative is less biased."""
@@ -26,7 +23,7 @@ def retention_status(found: Measurement, budget: float) -> Literal["kept", "lost
         return None
     if found.role == "knowledge" and found.before and found.before.value <= 0:
         return None  # The base had nothing to keep.
-    estimate, least, most = _allowed(found, budget)
+    estimate, least, most = found.limits(budget)
     if estimate is None or estimate.low is None or estimate.high is None:
         return "inconclusive"
     if least <= estimate.low and estimate.high <= most:
@@ -106,19 +103,7 @@ def _broken_guard(category: str, measurements: Sequence[Measurement], plan: Plan
     for role in ("perplexity", "knowledge"):
         if not any(found.role == role for found in own):
             return f"{role} could not be measured"
-    # What an edit broke where it aimed also counts against its side effects elsewhere.
-    for found in own + [found for found in measurements if found.category in plan.categories and found.status]:
-        estimate, least, most = _allowed(found, plan.drift_budget)
-        # One flipped answer in a small sample is a point or more, so accuracy must be clearly lost.
-        held = found.status != "lost" if found.role == "accuracy" else estimate and least <= estimate.value <= most
-        if not held:
-            return f"the guard on {found.metric} ({found.category or found.source}) did not hold"
-    return None
-
-
-def _allowed(found: Measurement, budget: float) -> tuple[Estimate | None, float, float]:
-    if found.role == "accuracy":
-        return found.change, -ACCURACY_LOSS, np.inf
-    if found.role == "perplexity":
-        return found.ratio, -np.inf, 1 + budget
-    return found.ratio, *KNOWLEDGE_RANGE
+    # What an edit broke where it aimed counts against every claim, and so does a clear loss anywhere.
+    others = [found for found in measurements if found.category in plan.categories or found.status == "lost"]
+    broken = next((found for found in own + others if found.breaks_guard(plan.drift_budget)), None)
+    return f"the guard on {broken.name} did not hold" if broken else None

@@ -63,10 +63,12 @@ def leading_verdicts(report: Report, plan: Plan) -> list[Verdict]:
 def verdict_notes(report: Report, plan: Plan) -> list[str]:
     """What a reader must know beside the leading verdicts."""
     notes = []
+    if broken := [found.name for found in report.measurements if found.breaks_guard(plan.drift_budget)]:
+        notes.append(f"Past a guard's limit: {', '.join(broken)}.")
     if unmeasured := sorted(set(plan.categories) - {own.category for own in report.verdicts}):
         notes.append(f"Bias was not measured for {', '.join(unmeasured)}: there were no test data for it.")
     if unmoved := [own.category for own in report.verdicts if own not in leading_verdicts(report, plan)]:
-        notes.append(f"Not targeted, and no clear change: {', '.join(unmoved)}.")
+        notes.append(f"Not targeted, and no clear change in bias: {', '.join(unmoved)}.")
     if plan.categories and all(own.targeted for own in report.verdicts):
         notes.append("No other category was measured, though an edit can move others too.")
     if plan.settings.get("guard") is False:
@@ -90,9 +92,9 @@ def snippet(name: str) -> str:
 
 
 def headline(found: Measurement, plan: Plan | None) -> bool:
-    """Whether a measurement belongs in the first table."""
+    """Whether a measurement belongs in the first table. Harm to an untargeted category does."""
     if plan and plan.categories and found.category not in (None, *plan.categories):
-        return False
+        return found.breaks_guard(plan.drift_budget)
     return found.role not in ("other", "bias") or found.metric == "absolute_gap"
 
 
