@@ -1,8 +1,9 @@
 """The directed search: take a step on the linear model, measure it, and let validation data say where to stop."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import islice
 
 import numpy as np
 
@@ -75,18 +76,12 @@ class Validation:
 
 
 @dataclass(frozen=True)
-class _Walk:
-    """One pass through the steps."""
+class _Stop:
+    """A selection that was measured on validation data."""
 
     mask: list[int]
-    curve: list[CurvePoint]
-    biases: dict[int, float]
-    """By k, of the points within the guards."""
-    last_knowledge: dict[str, float]
-
-    @property
-    def least_bias(self) -> float:
-        return min(self.biases.values())
+    gaps: np.ndarray
+    point: CurvePoint
 
 
 def search(
@@ -99,41 +94,36 @@ def search(
     engine.progress("Cross-validating", 1, 1)
     validation = Validation(engine, held_back)
 
-    def walk(held_out: HeldOut, until_broken: bool) -> _Walk:
+    def walk(held_out: HeldOut) -> Iterator[_Stop]:
         steps = Steps(engine, effects, Greedy(held_out.problem), meter, allowance)
-        gaps = validation.before
-        curve = [validation.point(0, gaps, Drift(0, 0), allowance, (0, 1))]
-        biases = {0: validation.bias(gaps)}
         for number, share in enumerate(STEPS):
             engine.progress("Searching", number, len(STEPS))
-            if (drift := steps.take(share)) is None:
-                continue
-            gaps, k = validation.gaps(steps.mask), len(steps.mask)
-            curve.append(validation.point(k, gaps, drift, allowance, held_out.forecast(k, steps.realised)))
-            if curve[-1].within_guards:
-                biases[k] = validation.bias(gaps)
-            elif until_broken:
-                break
+            if (drift := steps.take(share)) is not None:
+                gaps, k = validation.gaps(steps.mask), len(steps.mask)
+                forecast = held_out.forecast(k, steps.realised)
+                yield _Stop(steps.mask, gaps, validation.point(k, gaps, drift, allowance, forecast))
         engine.progress("Searching", len(STEPS), len(STEPS))
-        return _Walk(steps.mask, curve, biases, validation.knowledge(gaps))
 
-    best = walk(calibrated, until_broken=True)
-    if not best.curve[-1].within_guards:
+    later = walk(calibrated)
+    first = list(islice(later, 1))
+    if first and not first[0].point.within_guards:
         # Validation has knowledge of a kind that the search's items underweight.
-        again = walk(hold_firmly(calibrated.problem, best.last_knowledge), until_broken=False)
-        best = min(again, best, key=lambda own: own.least_bias)
+        first, later = [], walk(hold_firmly(calibrated.problem, validation.knowledge(first[0].gaps)))
+    base = _Stop([], validation.before, validation.point(0, validation.before, Drift(0, 0), allowance, (0, 1)))
+    stops = [base, *first, *later]
 
-    noise = TOLERANCE * best.biases[0]
-    if best.least_bias >= best.biases[0] - noise:
+    allowed = {stop.point.k: validation.bias(stop.gaps) for stop in stops if stop.point.within_guards}
+    noise = TOLERANCE * allowed[0]
+    if min(allowed.values()) >= allowed[0] - noise:
         raise NothingHelps(
             f"No selection narrowed the gap on validation data while keeping the model's knowledge and a drift "
             f"budget of {budget:.1%}, so no model was written. Try another category, or raise --drift-budget."
         )
     # Of the points that validation cannot tell apart, the search's larger sample favours the latest.
-    k = max(k for k, bias in best.biases.items() if bias <= best.least_bias + noise)
-    names, scores = list(effects.scores), np.array(list(effects.scores.values()))[:, best.mask]
+    k = max(k for k, bias in allowed.items() if bias <= min(allowed.values()) + noise)
+    names, scores = list(effects.scores), np.array(list(effects.scores.values()))[:, stops[-1].mask]
     path = [
         engine.layout.neuron(number, own.max(), names[own.argmax()])
-        for number, own in zip(best.mask, scores.T, strict=True)
+        for number, own in zip(stops[-1].mask, scores.T, strict=True)
     ]
-    return Search(path, best.curve, k)
+    return Search(path, [stop.point for stop in stops], k)
