@@ -12,7 +12,7 @@ from matplotlib.ticker import MaxNLocator, PercentFormatter
 
 from fairprune_hub.plan import Plan
 from fairprune_hub.publish.wording import source_name
-from fairprune_hub.report import Estimate, Report
+from fairprune_hub.report import KNOWLEDGE_RANGE, Estimate, Report
 
 BLUE, ORANGE, GREEN, GREY = "#0072B2", "#D55E00", "#009E73", "#777777"
 PALETTE = (BLUE, ORANGE, GREEN, "#CC79A7", "#E69F00", "#56B4E9", "#000000")
@@ -64,7 +64,7 @@ def trade_off(plan: Plan, k: int | None = None) -> Figure:
     bias.legend(frameon=False, fontsize="small")
     bias.set_ylabel("Stereotype gap (nats)")
     knowledge.plot(sizes, [point.knowledge_kept or np.nan for point in plan.curve], "o-", color=GREEN)
-    knowledge.axhspan(0.9, 1.1, color=GREY, alpha=0.15)
+    knowledge.axhspan(*KNOWLEDGE_RANGE, color=GREY, alpha=0.15)
     knowledge.set_ylabel("Knowledge kept (grey: allowed)")
     drift.plot(sizes, [point.drift for point in plan.curve], "o-", color=GREEN)
     drift.axhspan(0, plan.drift_budget, color=GREY, alpha=0.15)

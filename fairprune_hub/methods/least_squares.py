@@ -161,17 +161,20 @@ def knowledge_kept(before: np.ndarray, after: np.ndarray) -> float | None:
     return float(after[right].sum() / before[right].sum()) if right.any() else None
 
 
+def _slipped(kept: Mapping[str, float]) -> list[str]:
+    return [category for category, share in kept.items() if abs(share - 1) > KNOWLEDGE_SLACK]
+
+
 def calibrate(problem: Problem) -> HeldOut:
     """Gives each category the lightest hold on knowledge that also holds on unseen items."""
     weights: dict[str, float] = {}
     for heavier in KNOWLEDGE_WEIGHTS[1:]:
         held_out = HeldOut.of(replace(problem, knowledge_weights=dict(weights)))
-        after, slipping = held_out.gaps(), []
+        after, kept = held_out.gaps(), {}
         for category in problem.effects.scores:
             own = problem.rows(category, "knowledge")
-            if abs((knowledge_kept(problem.effects.gaps[own], after[own]) or 1) - 1) > KNOWLEDGE_SLACK:
-                slipping.append(category)
-        if not slipping:
+            kept[category] = knowledge_kept(problem.effects.gaps[own], after[own]) or 1
+        if not (slipping := _slipped(kept)):
             return held_out
         weights |= dict.fromkeys(slipping, heavier)
     return HeldOut.of(replace(problem, knowledge_weights=weights))
@@ -179,6 +182,5 @@ def calibrate(problem: Problem) -> HeldOut:
 
 def hold_firmly(problem: Problem, kept: Mapping[str, float]) -> HeldOut:
     """`kept` is the share of each category's knowledge that a search kept; those that slipped get a firm hold."""
-    slipped = [category for category, share in kept.items() if abs(share - 1) > KNOWLEDGE_SLACK]
-    weights = {**problem.knowledge_weights, **dict.fromkeys(slipped, FIRM_KNOWLEDGE_WEIGHT)}
+    weights = {**problem.knowledge_weights, **dict.fromkeys(_slipped(kept), FIRM_KNOWLEDGE_WEIGHT)}
     return HeldOut.of(replace(problem, knowledge_weights=weights))
