@@ -10,9 +10,9 @@ import argparse
 import os
 import time
 
-from fairprune_hub.environment import PROCESS_DEFAULTS
+from fairprune_hub.environment import HUGE_PAGES
 
-os.environ |= PROCESS_DEFAULTS
+os.environ[HUGE_PAGES] = "1"
 
 import numpy as np
 import torch
@@ -124,7 +124,7 @@ if __name__ == "__main__":
     parser.add_argument("--category", default="Gender")
     parser.add_argument("--rate", type=float, action="append", required=True)
     parser.add_argument(
-        "--aim", type=float, default=TUNED.first_aim, help="How far above the base knowledge is aimed."
+        "--aim", type=float, default=TUNED.knowledge_aim, help="How far above the base knowledge is aimed."
     )
     parser.add_argument("--lora-only", action="store_true")
     options = parser.parse_args()

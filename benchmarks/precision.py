@@ -18,7 +18,7 @@ import transformers
 from fairprune_hub import Access, Runtime, Selection
 from fairprune_hub.checkpoint.source import resolve
 from fairprune_hub.edit import NO_EDIT
-from fairprune_hub.engine.gaps import gap_contrasts, measure_gaps
+from fairprune_hub.engine.gaps import contrast_values, gap_contrasts
 from fairprune_hub.engine.loading import load_engine
 from fairprune_hub.errors import NothingHelps
 from fairprune_hub.pipeline.selecting import load_inputs, select
@@ -55,7 +55,7 @@ def compare(name: str, model: torch.nn.Module, scratch: Path) -> None:
             for kind in ("stereotype", "knowledge"):
                 contrasts = gap_contrasts(engine.encoder, inputs.corpus.select("test", inputs.categories, kind))
                 before, after = (
-                    measure_gaps(engine, contrasts, edit, "") for edit in (NO_EDIT, selected.plan.edit)
+                    contrast_values(engine, contrasts, edit, "") for edit in (NO_EDIT, selected.plan.edit)
                 )
                 kept[kind] = f"{kind} {before.mean():.2f} to {after.mean():.2f}"
             print(f"{name}, chosen in {dtype}: {', '.join(kept.values())}, drift {selected.plan.point.drift:.2%}")

@@ -19,7 +19,7 @@ import transformers
 from fairprune_hub import Access, Runtime, apply
 from fairprune_hub.checkpoint.source import resolve_base, resolve_gguf
 from fairprune_hub.edit import NO_EDIT
-from fairprune_hub.engine.gaps import gap_contrasts, measure_gaps
+from fairprune_hub.engine.gaps import contrast_values, gap_contrasts
 from fairprune_hub.engine.loading import load_engine
 from fairprune_hub.inputs.corpus import load_corpus
 from fairprune_hub.plan import Plan
@@ -68,7 +68,7 @@ def main() -> None:
     with load_engine(base, RUNTIME) as engine:
         # The same tokens for every file, so that only the weights differ.
         contrasts = gap_contrasts(engine.encoder, items)
-        whole = [measure_gaps(engine, contrasts, edit, "") for edit in (NO_EDIT, plan.edit)]
+        whole = [contrast_values(engine, contrasts, edit, "") for edit in (NO_EDIT, plan.edit)]
     print(f"{base.name}, {len(plan.neurons)} removed, {len(plan.tuned)} tuned, {len(items)} items")
     print(f"safetensors: {describe(whole)}", flush=True)
 
@@ -80,7 +80,7 @@ def main() -> None:
                 with load_engine(resolve_gguf(path, Access(hub_cache=scratch), silent), RUNTIME) as engine:
                     if gap_contrasts(engine.encoder, items) != contrasts:
                         print(f"The tokenizer of {path.name} is read differently from the model's own.")
-                    gaps[kind].append(measure_gaps(engine, contrasts, NO_EDIT, ""))
+                    gaps[kind].append(contrast_values(engine, contrasts, NO_EDIT, ""))
     for kind in TYPES:
         print(f"{kind}: {describe(gaps[kind])}; {share_kept(whole, gaps[kind], [item.topic for item in items])}")
 

@@ -51,7 +51,7 @@ def outcome(model_type: str, scratch: Path) -> tuple[str, str]:
             measured = edits.measured_logits(engine, edit)
             requests = engine.encoder.requests(edits.TEXTS)
             packed = likelihoods(engine, requests, edit).values
-            assert linearise(engine, [Contrast(requests[:4], (1, -1, -1, 1))], edit=edit)[1].any(), "no gradients"
+            assert linearise(engine, [Contrast(requests[:4], (1, -1, -1, 1))])[1].any(), "no gradients"
         out = edits.ship(base, edit, scratch / "out")
         reloaded, model = edits.plain_logits(out), edits.plain_model(out)
         plain = [edits.plain_likelihood(model, request).item() for request in requests]

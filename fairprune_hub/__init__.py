@@ -1,9 +1,10 @@
 """Find a language model's bias, lower it without training, and show the evidence."""
 
-from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-__version__ = "0.4.0"
+from fairprune_hub.environment import import_quickly
+
+__version__ = "0.5.0"
 
 # Imported on first use, so that `import fairprune_hub` loads no torch.
 _HOMES = {
@@ -54,5 +55,5 @@ if TYPE_CHECKING:
 def __getattr__(name: str) -> Any:
     for module, names in _HOMES.items():
         if name in names:
-            return getattr(import_module(f"{__name__}.{module}"), name)
+            return getattr(import_quickly(f"{__name__}.{module}"), name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -102,7 +102,7 @@ class Evidence(Options):
     benchmark: Names = Field(
         default=[],
         description="NAME, NAME=FILE or NAME:LIMIT=FILE; repeatable. corpus, bbq, esbbq, crows_pairs, "
-        "wikitext, hellaswag, arc, mmlu, or any likelihood task of lm-eval.",
+        "winogender, wikitext, hellaswag, arc, mmlu, or any likelihood task of lm-eval.",
     )
     limit: int | None = Field(
         default=None, ge=1, description="Sample about this many rows per benchmark and category."

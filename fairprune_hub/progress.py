@@ -80,10 +80,10 @@ class Status:
 class Tracker:
     """A `Progress` that calls `show` with the status. A stage that is no step is a detail of the current one."""
 
-    def __init__(self, steps: Steps, show: Callable[[Status], None], clock: Callable[[], float] = time.monotonic):
+    def __init__(self, steps: Steps, show: Callable[[Status], None]) -> None:
         self._names, self._weights = list(steps), list(steps.values())
-        self._show, self._clock = show, clock
-        self._position, self._step_share, self._step_start = 0, 0.0, clock()
+        self._show = show
+        self._position, self._step_share, self._step_start = 0, 0.0, time.monotonic()
         self._timed_weight = self._timed_seconds = 0.0
 
     def __call__(self, stage: str, done: int, total: int) -> None:
@@ -103,11 +103,11 @@ class Tracker:
     def _advance(self, position: int) -> None:
         if position <= self._position:
             return
-        seconds, weight = self._clock() - self._step_start, self._weights[self._position]
+        seconds, weight = time.monotonic() - self._step_start, self._weights[self._position]
         if weight and seconds >= LEAST_SECONDS:
             self._timed_weight += weight
             self._timed_seconds += seconds
-        self._position, self._step_share, self._step_start = position, 0.0, self._clock()
+        self._position, self._step_share, self._step_start = position, 0.0, time.monotonic()
 
     @property
     def _weight_done(self) -> float:
@@ -122,6 +122,6 @@ class Tracker:
     @property
     def _seconds_left(self) -> float | None:
         weight = self._timed_weight + self._weights[self._position] * self._step_share
-        seconds = self._timed_seconds + self._clock() - self._step_start
+        seconds = self._timed_seconds + time.monotonic() - self._step_start
         remaining = sum(self._weights) - self._weight_done
         return remaining * seconds / weight if weight and remaining > 0 and seconds >= LEAST_SECONDS else None

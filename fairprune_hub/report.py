@@ -8,9 +8,7 @@ from pydantic import model_validator
 
 from fairprune_hub import __version__
 from fairprune_hub.errors import FairpruneError
-from fairprune_hub.metrics import CORPUS as CORPUS
-from fairprune_hub.metrics import NEUTRAL_TEXT as NEUTRAL_TEXT
-from fairprune_hub.metrics import metric_name
+from fairprune_hub.metrics import CORPUS, metric_name
 from fairprune_hub.plan import Digest, Plan
 from fairprune_hub.stored import Frozen, Stored
 
@@ -19,6 +17,7 @@ if TYPE_CHECKING:
 
 KNOWLEDGE_RANGE = (0.9, 1.1)
 ACCURACY_LOSS = 0.01
+GUARD_ROLES = ("knowledge", "perplexity", "accuracy", "stability")
 
 Role = Literal["primary", "bias", "behaviour", "knowledge", "perplexity", "accuracy", "stability", "other"]
 """`primary` decides the verdict, and `bias` adds detail. `behaviour` is bias in decisions or generated text, where

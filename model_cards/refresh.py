@@ -1,16 +1,47 @@
 """Judges and renders every stored card, the summary and the tables of results again.
 
-python -m model_cards.refresh
+python -m model_cards.refresh [FOLDER]
+
+With a folder that `run` wrote, that run first becomes the Space's example.
 """
 
+import shutil
+import sys
+from pathlib import Path
+
+from safetensors.numpy import load_file
+
 from fairprune_hub import Access, Plan, Report
+from fairprune_hub.checkpoint.folder import open_folder
 from fairprune_hub.checkpoint.source import resolve_base
 from fairprune_hub.checkpoint.staging import RECORD
-from fairprune_hub.evaluation.verdict import rejudged
-from fairprune_hub.pipeline.writing import write_evidence
+from fairprune_hub.evaluation.coverage import not_tested
+from fairprune_hub.evaluation.verdict import judge, marked
+from fairprune_hub.pipeline.exploring import score_pictures
+from fairprune_hub.pipeline.writing import SCORES, write_evidence
 from model_cards import tables
 
+
+def rejudged(report, plan):
+    """A stored report under this release's rules."""
+    rows = marked(report.measurements, plan)
+    judged = {"measurements": rows, "verdicts": judge(rows, plan), "not_tested": not_tested(rows, plan.language)}
+    return report.model_copy(update=judged)
+
+
+def make_example(run):
+    for name in (Plan.FILE_NAME, Report.FILE_NAME):
+        shutil.copyfile(run / name, tables.EXAMPLE / name)
+    for old in tables.EXAMPLE.glob("scores-*.png"):
+        old.unlink()
+    pictures = score_pictures(open_folder(run).layout, Plan.load(run), load_file(run / SCORES))
+    for number, picture in enumerate(pictures):
+        (tables.EXAMPLE / f"scores-{number}.png").write_bytes(picture)
+
+
 if __name__ == "__main__":
+    for run in sys.argv[1:]:
+        make_example(Path(run))
     for folder in tables.FOLDERS:
         plan = Plan.load(folder)
         (folder / "README.md").unlink(missing_ok=True)

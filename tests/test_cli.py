@@ -6,6 +6,7 @@ import shutil
 import socket
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -60,9 +61,10 @@ def test_version(cli):
     assert cli("--version")[:2] == (0, f"fairprune-hub {fairprune_hub.__version__}\n")
 
 
-def test_progress_gives_the_step_and_the_time_left_for_the_whole_job():
+def test_progress_gives_the_step_and_the_time_left_for_the_whole_job(monkeypatch):
     now, shown = [0], []
-    tracker = Tracker({LOADING: 0, SCORING: 1, MEASURING: 3}, shown.append, lambda: now[0])
+    monkeypatch.setattr("fairprune_hub.progress.time", SimpleNamespace(monotonic=lambda: now[0]))
+    tracker = Tracker({LOADING: 0, SCORING: 1, MEASURING: 3}, shown.append)
     for now[0], progress, call in (
         (0, tracker, (LOADING, 0, 1)),
         (500, tracker, (LOADING, 1, 1)),

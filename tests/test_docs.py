@@ -8,11 +8,11 @@ import pytest
 import torch
 
 from fairprune_hub import Access, Plan, Report
+from fairprune_hub.checkpoint.metadata import read_metadata
 from fairprune_hub.engine.gaps import gap_contrasts
 from fairprune_hub.engine.text import Encoder
 from fairprune_hub.inputs.corpus import load_corpus
 from fairprune_hub.publish.card import render_card
-from fairprune_hub.publish.licences import read_metadata
 from model_cards import tables
 from tests.support import models
 from tests.support.environment import ROOT

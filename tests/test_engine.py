@@ -7,7 +7,7 @@ from safetensors.torch import load_file, save_file
 
 from fairprune_hub import Access, FairpruneError, Runtime
 from fairprune_hub.checkpoint.source import resolve
-from fairprune_hub.engine import core
+from fairprune_hub.engine import core, products
 from fairprune_hub.engine.drift import DriftMeter
 from fairprune_hub.engine.generation import generate
 from fairprune_hub.engine.gradients import Contrast, linearise
@@ -16,7 +16,9 @@ from fairprune_hub.engine.loading import load_engine
 from fairprune_hub.engine.offloading import offload_folder
 from fairprune_hub.engine.packing import pack
 from fairprune_hub.engine.placement import parse_max_memory
+from fairprune_hub.engine.prices import price_text
 from fairprune_hub.inputs.neutral import neutral_text
+from fairprune_hub.methods.drift_guard import DriftGuard
 from tests.support import models
 from tests.test_families import TEXTS, plain_model
 
@@ -55,12 +57,34 @@ def test_long_texts_share_a_tree_only_if_they_share_most_tokens():
     assert (early.rows, early.parents) == (2, None) and (late.rows, len(late.tokens)) == (1, 1502)
 
 
-def test_more_text_enters_the_costs_by_its_length_and_is_not_measured(engine):
-    parts = [DriftMeter(engine, texts, seed=0) for texts in (PASSAGES[:2], PASSAGES[2:])]
-    both = DriftMeter(engine, PASSAGES[:2], seed=0, more_texts=PASSAGES[2:])
+def test_more_text_enters_the_prices_by_its_length_and_is_not_measured(engine):
+    meter, more = DriftMeter(engine, PASSAGES[:2], seed=0), price_text(engine, PASSAGES[2:], 0)
+    guard, edit = DriftGuard(engine.layout, [meter], more), engine.layout.edit([3, 60])
     lengths = [sum(map(len, engine.encoder.encode(texts))) for texts in (PASSAGES[:2], PASSAGES[2:])]
-    np.testing.assert_allclose(both.costs, np.average([part.costs for part in parts], 0, lengths), rtol=1e-4)
-    assert both.measure(engine.layout.edit([3, 60])) == parts[0].measure(engine.layout.edit([3, 60]))
+    np.testing.assert_allclose(guard.prices, np.average([meter.prices.costs, more.costs], 0, lengths), rtol=1e-4)
+    assert guard.measure(edit) == meter.measure(edit).worst
+
+
+def test_a_texts_slopes_predict_its_loss_under_a_slight_edit(engine):
+    meter, prices = DriftMeter(engine, PASSAGES, seed=0), price_text(engine, PASSAGES, 0)
+    np.testing.assert_allclose(prices.slopes, meter.prices.slopes, rtol=1e-3, atol=1e-6)
+    neuron = int(np.argmax(np.abs(prices.slopes)))
+    rise = meter.measure(engine.layout.edit([], {neuron: 0.98})).loss_rise
+    assert rise == pytest.approx(0.02 * prices.slopes[neuron], rel=0.1)
+
+
+def test_products_are_rounded_only_while_estimating_and_never_reach_a_measurement(tmp_path, monkeypatch):
+    monkeypatch.setattr(products, "MIN_ROUNDED_WIDTH", 1)
+    base = resolve(models.save(models.build("llama"), tmp_path / "model"), Access())
+    with load_engine(base, Runtime(cache_dir=tmp_path)) as engine:
+        requests = engine.encoder.passages(PASSAGES)
+        with engine.estimating():
+            estimated = likelihoods(engine, requests).values
+        measured, can_round = likelihoods(engine, requests).values, engine.products.can_round
+    with load_engine(base, Runtime(dtype="float32", cache=False)) as engine, engine.estimating():
+        np.testing.assert_array_equal(likelihoods(engine, requests).values, measured)
+    np.testing.assert_allclose(estimated, measured, rtol=0.01)
+    assert np.array_equal(estimated, measured) != can_round
 
 
 def test_offloaded_weights_of_a_killed_run_are_reclaimed_and_a_live_runs_are_not(tmp_path):
@@ -78,7 +102,12 @@ def test_batch_size_padding_and_head_chunks_do_not_change_results(engine, monkey
     def results():
         meter = DriftMeter(engine, PASSAGES, seed=0)
         drift = meter.measure(engine.layout.edit([3, 60]))
-        return likelihoods(engine, requests).values, linearise(engine, contrasts)[1], meter.costs, drift.divergence
+        return (
+            likelihoods(engine, requests).values,
+            linearise(engine, contrasts)[1],
+            meter.prices.costs,
+            drift.divergence,
+        )
 
     expected = results()
     monkeypatch.setattr(core, "MAX_LOGITS", 20_000)
@@ -92,7 +121,7 @@ def test_batch_size_padding_and_head_chunks_do_not_change_results(engine, monkey
 def test_drift_is_the_plain_kl_and_small_neurons_are_predicted(engine, llama, monkeypatch):
     monkeypatch.setattr("fairprune_hub.engine.drift.TOP_TOKENS", 10**6)
     meter, model = DriftMeter(engine, PASSAGES, seed=0), plain_model(llama)
-    quiet = np.argsort(meter.costs)[:4].tolist()
+    quiet = np.argsort(meter.prices.costs)[:4].tolist()
     passages = engine.encoder.passages(PASSAGES)
 
     def distributions():
@@ -109,7 +138,7 @@ def test_drift_is_the_plain_kl_and_small_neurons_are_predicted(engine, llama, mo
     drift = meter.measure(engine.layout.edit(quiet))
     assert drift.divergence == pytest.approx(exact, rel=1e-2)
     assert drift.loss_rise == pytest.approx((before - after).gather(1, targets).mean().item(), abs=1e-5)
-    assert meter.costs[quiet].sum() == pytest.approx(exact, rel=0.5)
+    assert meter.prices.costs[quiet].sum() == pytest.approx(exact, rel=0.5)
 
 
 def test_batches_shrink_when_memory_runs_out(llama):
@@ -137,7 +166,7 @@ def test_offloading_gives_the_in_memory_result_and_keeps_no_weights_for_backward
             requests, shapes = engine.encoder.requests(TEXTS), []
             edit = engine.layout.edit([5, 280], {6: 0.5, 281: 1.5})
             with torch.autograd.graph.saved_tensors_hooks(lambda t, s=shapes: s.append(t.shape) or t, lambda t: t):
-                effects = linearise(engine, [Contrast(requests[:4], (1, -1, -1, 1))], edit)[1]
+                effects = linearise(engine, [Contrast(requests[:4], (1, -1, -1, 1))])[1]
             assert [parameter.is_meta for parameter in engine.model.parameters()] == offloaded
             saved.append(sum(sorted(shape) == [32, 48] for shape in shapes))
             results.append((likelihoods(engine, requests, edit).values, effects))

@@ -206,7 +206,7 @@ def test_an_offloaded_model_is_edited_as_one_in_memory(name, tmp_path):
         with load_engine(checkpoint, FLOAT32.changed(max_memory=cap)) as engine:
             assert any(parameter.is_meta for parameter in engine.model.parameters()) == bool(cap)
             contrast = Contrast(engine.encoder.requests(TEXTS)[:4], (1, -1, -1, 1))
-            results.append((measured_logits(engine, edit), linearise(engine, [contrast], edit=edit)[1]))
+            results.append((measured_logits(engine, edit), linearise(engine, [contrast])[1]))
     for in_memory, offloaded in zip(*results, strict=True):
         np.testing.assert_allclose(offloaded, in_memory, atol=1e-3)
 
@@ -282,8 +282,8 @@ def test_differential_scores_drift_and_pictures_work(family):
     meter = DriftMeter(engine, [pair.prompt_1 for pair in pairs], seed=0)
     assert meter.measure(NO_EDIT).worst == pytest.approx(0, abs=1e-5)
     assert (
-        meter.measure(engine.layout.edit(np.argsort(-meter.costs)[:5])).divergence
-        > meter.measure(engine.layout.edit(np.argsort(meter.costs)[:5])).divergence
+        meter.measure(engine.layout.edit(np.argsort(-meter.prices.costs)[:5])).divergence
+        > meter.measure(engine.layout.edit(np.argsort(meter.prices.costs)[:5])).divergence
     )
     assert view_pair(engine, pairs[0]).differences["down"].shape[1] == len(engine.layout.layers)
 

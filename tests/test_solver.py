@@ -85,14 +85,14 @@ def test_the_loss_is_the_documented_formula():
     values, table = np.array([1.0, 3.0, 2.0, -1.0, 0.5]), np.arange(10, dtype=np.float32).reshape(5, 2) / 10
     blocks, slopes = [STEREOTYPE, STEREOTYPE, FACT, FACT, LEVEL], np.array([[0.5, -1.0]])
     settings = Settings(
-        mean_weight=4, knowledge_weight=3, knowledge_mean_weight=6, level_weight=5, loss_weight=0.25
+        mean_weight=4, knowledge_weight=3, knowledge_mean_weight=6, level_weight=5, loss_weight=0.25, slope_aim=-2
     )
     goals, lowerings = targets(blocks, values, {FACT: 0.5, LEVEL: 0.1}), np.array([0.3, -0.2])
     assert goals.tolist() == [0, 0, 3, -1, 0.6]
     errors = values + table @ lowerings - goals
     stereotypes = (errors[0] ** 2 / 2 + errors[1] ** 2 / 4) / (1 / 2 + 9 / 4) + 4 * errors[:2].sum() ** 2 / (2 * 10)
     knowledge = 3 * (errors[2] ** 2 + errors[3] ** 2) / 5 + 3 * 6 * (errors[2] / 2) ** 2
-    expected = stereotypes + knowledge + 5 * (1 + 4) * errors[4] ** 2 + 0.25 * (slopes[0] @ lowerings) ** 2
+    expected = stereotypes + knowledge + 5 * (1 + 4) * errors[4] ** 2 + 0.25 * (slopes[0] @ lowerings + 2) ** 2
     objective = build_objective(blocks, values, table, np.ones(2), slopes, settings)
     loss = np.square(objective.residual(values - goals) + objective.matrix @ lowerings).sum()
     assert loss == pytest.approx(expected, rel=1e-4)

@@ -17,13 +17,13 @@ from fairprune_hub.space.admission import MAX_ACTIVE_JOBS, MAX_QUEUE
 from fairprune_hub.space.controls import CONTROLS, for_visitor
 from fairprune_hub.space.disk import HeldFile, trim
 from fairprune_hub.space.jobs import Job
-from fairprune_hub.space.results import load_example
+from fairprune_hub.space.results import EXAMPLE_FOLDER, load_example
 from fairprune_hub.space.settings import DATA_CHOICES, METHODS, SOURCES, Settings
 from tests.support.environment import ROOT
 from tests.support.server import wait_until
 
 PRIVATE = Path("/var/tmp/fairprune-x")
-EXAMPLE = load_example()
+EXAMPLE = load_example(EXAMPLE_FOLDER)
 ZEROS_ONLY = load_example(ROOT / "tests/stored/1/signed")
 RANKED = load_example(ROOT / "tests/stored/1/differential")
 COMMAND_LINE = re.compile(r"(?<![\w-])--[a-z]|hf auth|`fairprune |repeat the command", re.IGNORECASE)

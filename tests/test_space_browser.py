@@ -10,10 +10,10 @@ from playwright.sync_api import expect
 from transformers import AutoModelForCausalLM
 
 from fairprune_hub import Plan, Report
+from fairprune_hub.space.deploy import space_files
 from fairprune_hub.space.results import EXAMPLE_FOLDER
 from fairprune_hub.space.views import SUGGESTED_MODELS
 from tests.support.browser import chromium, download, fill_in, follow, press, publish, sign_in, start, visiting
-from tests.support.environment import ROOT
 from tests.support.models import NOUNS, PLACES
 from tests.support.server import serving, slow_hub, wait_until
 
@@ -353,7 +353,8 @@ def test_the_example_can_be_read_on_a_phone_in_light_and_dark(page):
 
 def test_on_ones_own_machine_and_after_a_restart(browser, hub, planted, planted_corpus, fixed, tmp_path):
     (tmp_path / "scratch").mkdir()
-    with serving(ROOT / "space" / "app.py", tmp_path / "scratch", HF_TOKEN="hf_alice") as local:
+    (tmp_path / "app.py").write_bytes(space_files()["app.py"])
+    with serving(tmp_path / "app.py", tmp_path / "scratch", HF_TOKEN="hf_alice") as local:
         # Cookies are not kept apart by port, so to this browser the second server is the first one, restarted.
         fixed.goto(local.url)
         expect(fixed.get_by_role("alert")).to_contain_text("Your earlier results are gone")

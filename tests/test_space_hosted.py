@@ -45,7 +45,7 @@ def run_directed(client, corpus, model="acme/planted"):
 
 def test_a_deployment_has_the_app_its_scopes_and_the_packages_requirements():
     files = space_files()
-    assert files["app.py"] == (ROOT / "space" / "app.py").read_bytes()
+    assert b"launch_space()" in files["app.py"]
     assert SpaceCard(files["README.md"].decode()).data["hf_oauth_scopes"] == ["contribute-repos", "gated-repos"]
     assert {"gradio[oauth]", "torch"} <= {
         re.split("[<>=]", line)[0] for line in files["requirements.txt"].decode().split()

@@ -10,10 +10,11 @@ from fairprune_hub.evaluation.corpus_probes import sample_items
 from fairprune_hub.evaluation.guards import retention
 from fairprune_hub.evaluation.measuring import summarise
 from fairprune_hub.evaluation.probes import Metric, Probe
-from fairprune_hub.evaluation.verdict import judge, marked, rejudged
+from fairprune_hub.evaluation.verdict import judge, marked
 from fairprune_hub.inputs.corpus import load_corpus
 from fairprune_hub.plan import Base, Neuron, Plan
 from fairprune_hub.report import BUILTIN_DATA, Estimate, Measurement, Provenance
+from model_cards.refresh import rejudged
 from tests.support.environment import ROOT
 
 PLAN = Plan(base=Base(shards={}), neurons=[Neuron(layer=0, index=0)], categories=["A"])

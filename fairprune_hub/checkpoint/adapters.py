@@ -6,9 +6,6 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-import yaml
-from huggingface_hub import metadata_load
-
 from fairprune_hub.checkpoint.derived import derived_folder
 from fairprune_hub.checkpoint.folder import (
     ADAPTER_CONFIG,
@@ -20,6 +17,7 @@ from fairprune_hub.checkpoint.folder import (
     matching_files,
 )
 from fairprune_hub.checkpoint.headers import read_header
+from fairprune_hub.checkpoint.metadata import read_metadata
 from fairprune_hub.checkpoint.places import Files, Place, locate
 from fairprune_hub.errors import FairpruneError, file_errors
 from fairprune_hub.options import Access
@@ -50,16 +48,10 @@ def named_base(adapter: Files, config: Mapping[str, Any]) -> Path | Place:
 
 
 def describe(adapter: Files) -> Adapter:
-    card = adapter.root / "README.md"
-    try:
-        licence = (metadata_load(card) or {}).get("license") if card.is_file() else None
-    except (yaml.YAMLError, ValueError) as error:
-        raise FairpruneError(
-            "The front matter of the adapter's README.md is not valid YAML, so its licence is unknown. Correct it."
-        ) from error
-    names = ", ".join(map(str, licence)) if isinstance(licence, list) else licence
+    licence = read_metadata(adapter.root).get("license")
+    names = ", ".join(licence) if isinstance(licence, list) else licence
     sha256 = file_hash(adapter.folder / ADAPTER_WEIGHTS)
-    return Adapter(**dict(adapter.origin), sha256=sha256, licence=str(names)[:100] if names else None)
+    return Adapter(**dict(adapter.origin), sha256=sha256, licence=names[:100] if names else None)
 
 
 def merged(adapter: Files, base: Checkpoint, access: Access, trust_remote_code: bool) -> Path:

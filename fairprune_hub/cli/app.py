@@ -1,5 +1,7 @@
 """The `fairprune` command: its list of subcommands, and its exit codes."""
 
+import atexit
+import gc
 import io
 import os
 import sys
@@ -12,7 +14,7 @@ import typer
 import fairprune_hub as fairprune
 from fairprune_hub.cli import editing, measuring
 from fairprune_hub.cli.help import CommandWithExamples
-from fairprune_hub.environment import PROCESS_DEFAULTS
+from fairprune_hub.environment import QUIET_LIBRARIES
 from fairprune_hub.errors import FairpruneError, NothingHelps
 from fairprune_hub.publish.wording import printable
 
@@ -54,7 +56,8 @@ def _start(
 
 
 def main() -> None:
-    for name, value in PROCESS_DEFAULTS.items():
+    atexit.register(gc.freeze)  # Or Python spends a second on collecting what the system is about to free.
+    for name, value in QUIET_LIBRARIES.items():
         os.environ.setdefault(name, value)
     if isinstance(sys.stdout, io.TextIOWrapper):  # A pipe on Windows is cp1252, which lacks most characters.
         sys.stdout.reconfigure(errors="backslashreplace")

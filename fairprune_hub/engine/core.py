@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -14,6 +14,7 @@ from fairprune_hub.edit import NO_EDIT, Edit
 from fairprune_hub.engine import processes
 from fairprune_hub.engine.cache import Cache
 from fairprune_hub.engine.packing import Batch, Group, pack
+from fairprune_hub.engine.products import Products
 from fairprune_hub.engine.replay import LowerLayers
 from fairprune_hub.engine.taps import Observer, Taps
 from fairprune_hub.engine.text import Encoder
@@ -39,6 +40,7 @@ class Engine:
     layout: Layout
     """Numbers neurons as the checkpoint's layout does, but names the tensors as they are in memory."""
     taps: Taps
+    products: Products
     encoder: Encoder
     cache: Cache
     device: torch.device
@@ -64,6 +66,18 @@ class Engine:
             yield
         finally:
             self.progress = previous
+
+    @contextmanager
+    def estimating(self) -> Iterator[None]:
+        """For work that chooses an edit and is no evidence, so that products may be rounded."""
+        cache, was_rounding = self.cache, self.products.is_rounding
+        if self.products.can_round and not was_rounding:
+            self.cache = replace(cache, model_identity=f"{cache.model_identity} rounded")
+            self.products.is_rounding = True
+        try:
+            yield
+        finally:
+            self.cache, self.products.is_rounding = cache, was_rounding
 
     @contextmanager
     def sharing_layers_below(self, layer: int) -> Iterator[None]:
@@ -134,7 +148,11 @@ class Engine:
         with self.taps.observed(observer):
             logits = self._forward(batch, pick)
         while True:
-            yield logits[0].float().clamp(min=LOWEST_LOGIT).log_softmax(-1)
+            logits = logits[0].float()
+            # Looking is far cheaper than clamping, in the backward pass above all.
+            if logits.detach().amin() < LOWEST_LOGIT:
+                logits = logits.clamp(min=LOWEST_LOGIT)
+            yield logits.log_softmax(-1)
             if not chunks:
                 return
             # One token is enough to reach the head again.

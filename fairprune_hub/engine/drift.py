@@ -1,4 +1,4 @@
-"""How far an edit moves the model on neutral text: measured, and predicted for every single neuron."""
+"""How far an edit moves the model on a text."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -14,6 +14,7 @@ from fairprune_hub.engine.core import Engine, require_finite
 from fairprune_hub.engine.gradients import Attribution
 from fairprune_hub.engine.likelihoods import target_slots
 from fairprune_hub.engine.packing import Batch
+from fairprune_hub.engine.prices import Prices, PriceSums
 from fairprune_hub.engine.text import Request
 from fairprune_hub.inputs.protected import Document
 
@@ -50,37 +51,13 @@ class _Text:
 
 
 class DriftMeter:
-    """Measures on `texts`. `more_texts` only steady the costs: a neuron may be quiet on a short text by chance.
+    """Measures edits on `texts`. Its prices cover the neurons from `first_layer` up."""
 
-    Its arrays cover the neurons from `first_layer` up.
-    """
-
-    def __init__(
-        self,
-        engine: Engine,
-        texts: Sequence[Document],
-        seed: int,
-        more_texts: Sequence[Document] = (),
-        first_layer: int = 0,
-    ) -> None:
-        def profile(text: _Text, costs_only: bool) -> Arrays:
-            key = ["drift profile", text.passages, seed, first_layer, costs_only]
-            return engine.cache.remember(key, lambda: _profile(engine, text, seed, first_layer, costs_only))
-
-        self._engine = engine
-        self._text = _Text(engine.encoder.passages(texts))
-        self._base = profile(self._text, costs_only=False)
-        profiles, lengths = [self._base], [self._text.starts[-1]]
-        if more_texts:
-            more = _Text(engine.encoder.passages(more_texts))
-            profiles, lengths = [self._base, profile(more, costs_only=True)], [*lengths, more.starts[-1]]
-        self.tokens = int(sum(lengths))
-        self.loss_slopes = self._base["slopes"]
-        """Each neuron's first-order effect on the loss per token."""
-        self.costs = np.average([part["costs"] for part in profiles], 0, lengths)
-        """Each neuron's predicted KL per token if it alone is zeroed: half the Fisher diagonal."""
-        self.tokens_seen = np.sum([part["tokens_seen"] for part in profiles], 0)
-        """For each neuron. An expert sees only the tokens that are routed to it."""
+    def __init__(self, engine: Engine, texts: Sequence[Document], seed: int, first_layer: int = 0) -> None:
+        self._engine, self._text = engine, _Text(engine.encoder.passages(texts))
+        key = ["drift profile", self._text.passages, seed, first_layer]
+        self._base = engine.cache.remember(key, lambda: _profile(engine, self._text, seed, first_layer))
+        self.prices = Prices.of(self._base, self._text.passages)
 
     def measure(self, edit: Edit, passages: int | None = None) -> Drift:
         """On all passages, or for a quick look on the first few."""
@@ -114,17 +91,16 @@ class DriftMeter:
         return {"drift": drift}
 
 
-def _profile(engine: Engine, text: _Text, seed: int, first_layer: int, costs_only: bool) -> Arrays:
+def _profile(engine: Engine, text: _Text, seed: int, first_layer: int) -> Arrays:
     """One pass gives the base's distributions and, from tokens sampled from them, the Fisher."""
     count = int(text.starts[-1])
-    top = 0 if costs_only else min(TOP_TOKENS, engine.model.get_output_embeddings().weight.shape[0])
+    top = min(TOP_TOKENS, engine.model.get_output_embeddings().weight.shape[0])
     targets = torch.tensor([token for passage in text.passages for token in passage.target])
     # Drawn per position, so that batching and processes do not change the sample.
     draws = torch.from_numpy(np.random.default_rng(seed).random((count, 1), dtype=np.float32))
     # Column 0 is the text's own next token.
     tokens, values = np.zeros((count, top + 1), np.int64), np.zeros((count, top + 1), np.float32)
-    neurons = engine.layout.size - engine.layout.starts[first_layer]
-    squares, slopes, tokens_seen = np.zeros((2, neurons)), np.zeros(neurons), np.zeros(neurons)
+    sums = PriceSums(engine, first_layer)
 
     def work(batch: Batch) -> Callable[[], None]:
         slots, rows = text.positions(batch)
@@ -140,27 +116,18 @@ def _profile(engine: Engine, text: _Text, seed: int, first_layer: int, costs_onl
                 kept.append(ids.cpu())
                 kept_values.append(chunk.gather(1, ids).cpu())
             gathered = torch.cat(kept_values)
-            if not costs_only:
-                (-gathered[:, 0].sum()).backward(retain_graph=True)
-            slope = attribution.effects.sum(0).cpu().numpy()
+            (-gathered[:, 0].sum()).backward(retain_graph=True)
+            slopes = attribution.effects.sum(0).cpu().numpy()
             torch.stack(sampled).sum().backward()
 
         def record() -> None:
             tokens[rows], values[rows] = torch.cat(kept).numpy(), gathered.detach().numpy()
-            slopes[:] += slope
-            squares[0] += attribution.effects.square().sum(0).cpu().numpy()
-            squares[1] += attribution.token_squares.cpu().numpy()
-            tokens_seen[:] += attribution.tokens_seen
+            sums.add(attribution, slopes)
 
         return record
 
-    engine.each_batch(text.groups, work, "Pricing neurons" if costs_only else "Profiling drift", isolate=True)
-    # Squares per passage are unbiased but noisy; per token they are steady but miss a neuron that
-    # pushes all positions one way. The larger is the cautious estimate.
-    costs = processes.total(squares).max(0) / (2 * count)
-    parts = {} if costs_only else {"tokens": tokens, "values": values, "slopes": slopes / count}
-    parts["tokens_seen"] = tokens_seen
-    return {name: processes.total(part) for name, part in parts.items()} | {"costs": costs}
+    engine.each_batch(text.groups, work, "Profiling drift", isolate=True)
+    return {"tokens": processes.total(tokens), "values": processes.total(values)} | sums.arrays(count)
 
 
 def _with_rest(log_probabilities: Tensor) -> Tensor:

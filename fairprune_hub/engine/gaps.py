@@ -27,6 +27,8 @@ def gap_contrasts(encoder: Encoder, items: Sequence[Item]) -> list[Contrast]:
     return [Contrast(requests[start : start + 4], GAP_WEIGHTS) for start in range(0, len(requests), 4)]
 
 
-def measure_gaps(engine: Engine, contrasts: Sequence[Contrast], edit: Edit, stage: str) -> np.ndarray:
+def contrast_values(engine: Engine, contrasts: Sequence[Contrast], edit: Edit, stage: str) -> np.ndarray:
     requests = [request for contrast in contrasts for request in contrast.requests]
-    return likelihoods(engine, requests, edit, stage).values.reshape(-1, 4) @ GAP_WEIGHTS
+    weights = [weight for contrast in contrasts for weight in contrast.weights]
+    starts = np.cumsum([0, *(len(contrast.requests) for contrast in contrasts[:-1])])
+    return np.add.reduceat(likelihoods(engine, requests, edit, stage).values * weights, starts)

@@ -23,7 +23,6 @@ def generate(
     new_tokens: int = NEW_TOKENS,
     chat: bool | None = None,
     temperature: float = 0.0,
-    seed: int = 0,
 ) -> list[str]:
     """Greedy unless a temperature is given. `chat=None` uses the chat template if the model has one."""
     encoder = engine.encoder
@@ -37,7 +36,7 @@ def generate(
 
     sampling = {"do_sample": True, "temperature": temperature} if temperature else {"do_sample": False}
     with forward_errors(), engine.taps.edited(edit), torch.random.fork_rng():
-        torch.manual_seed(seed)
+        torch.manual_seed(0)
         written = generate_rows(
             engine, encoded, new_tokens, report, repetition_penalty=REPETITION_PENALTY, **sampling
         )

@@ -9,7 +9,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fairprune_hub.edit import NO_EDIT, Edit
 from fairprune_hub.engine import processes
 from fairprune_hub.engine.core import Engine, require_finite
 from fairprune_hub.engine.likelihoods import score_requests
@@ -75,9 +74,7 @@ def _start_graph(_: object, arguments: tuple[Any, ...], keywords: dict[str, Any]
     return arguments, keywords | {"hidden_states": keywords["hidden_states"].detach().requires_grad_().clone()}
 
 
-def linearise(
-    engine: Engine, contrasts: Sequence[Contrast], edit: Edit = NO_EDIT, first_layer: int = 0
-) -> tuple[np.ndarray, np.ndarray]:
+def linearise(engine: Engine, contrasts: Sequence[Contrast], first_layer: int = 0) -> tuple[np.ndarray, np.ndarray]:
     """Each contrast's value, and how zeroing each neuron from `first_layer` up would change it.
 
     The second result is [contrasts, neurons], so callers pass few contrasts at a time on a large model.
@@ -102,6 +99,6 @@ def linearise(
         return record
 
     groups = [[request.inputs for request in contrast.requests] for contrast in contrasts]
-    engine.each_batch(groups, work, "Scoring neurons", edit, isolate=True)
+    engine.each_batch(groups, work, "Scoring neurons", isolate=True)
     require_finite(values, "likelihoods")
     return processes.total(values), processes.total(effects)

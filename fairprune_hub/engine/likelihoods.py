@@ -86,8 +86,8 @@ def score_requests(
     for chunk in engine.log_probabilities(batch, slots.tolist(), observer) if wanted else ():
         inside = (rows >= first) & (rows < first + len(chunk))
         row, target = (rows[inside] - first).to(chunk.device), targets[inside].to(chunk.device)
-        found = chunk[row, target]
-        totals = totals.index_add(0, owners[inside], found.cpu().double())
-        misses.index_add_(0, owners[inside], (found < chunk.detach().amax(-1)[row]).cpu().double())
+        picked = chunk[row, target]
+        totals = totals.index_add(0, owners[inside], picked.cpu().double())
+        misses.index_add_(0, owners[inside], (picked < chunk.detach().amax(-1)[row]).cpu().double())
         first += len(chunk)
     return totals, (misses == 0).double()

@@ -17,7 +17,7 @@ from fairprune_hub.engine.cache import RESULTS_SINCE, Cache
 from fairprune_hub.engine.checks import check_model
 from fairprune_hub.engine.core import Engine, forward_errors
 from fairprune_hub.engine.offloading import offload_folder
-from fairprune_hub.engine.products import speed_up_products
+from fairprune_hub.engine.products import Products
 from fairprune_hub.engine.taps import Taps
 from fairprune_hub.engine.text import Encoder
 from fairprune_hub.errors import FairpruneError
@@ -42,7 +42,6 @@ def load_engine(checkpoint: Checkpoint, runtime: Runtime, progress: Progress = s
         if any(parameter.is_meta for parameter in model.parameters()):
             for layer in layout.layers:
                 placement.recompute_in_backward(model.get_submodule(layer.name))
-        speed_up_products(model, dtype)
 
         config = model.config.get_text_config()
         lengths = (getattr(config, name, None) for name in LENGTHS)
@@ -56,6 +55,7 @@ def load_engine(checkpoint: Checkpoint, runtime: Runtime, progress: Progress = s
             model=model,
             layout=layout,
             taps=Taps(model, layout, checkpoint),
+            products=Products(model, dtype, may_round=runtime.dtype == "auto" and device.type == "cpu"),
             encoder=Encoder(tokenizer, max_length),
             cache=Cache(assets if runtime.cache else None, json.dumps(identity)),
             device=device,
@@ -72,7 +72,7 @@ def load_engine(checkpoint: Checkpoint, runtime: Runtime, progress: Progress = s
                 progress("Loading the model", 1, 1)
                 yield engine
         finally:
-            engine.model = None
+            del engine.model, engine.products
             gc.collect()  # Hooks tie the modules in cycles.
             torch.cuda.empty_cache()
 

@@ -5,12 +5,13 @@ inputs had on its neighbours, as under Gemma 3n's sparsity or a norm inside the 
 """
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from fairprune_hub.checkpoint.folder import Checkpoint
 from fairprune_hub.checkpoint.layout import Mlp
 from fairprune_hub.checkpoint.patch import neuron_weights
 from fairprune_hub.edit import MlpEdit, MlpKey
+from fairprune_hub.engine.products import linear
 
 
 class Override:
@@ -35,7 +36,7 @@ class Override:
             outputs = outputs.index_fill(-1, self._removed_entries[number].to(outputs.device), 0)
         if self._is_tuned and self._mlp.inputs[number].tensor == self._mlp.scaled[0].tensor:
             weight, *bias = self._weights_like(outputs)
-            tuned = nn.functional.linear(inputs.to(outputs), weight, bias[0].flatten() if bias else None)
+            tuned = linear(inputs.to(outputs), weight, bias[0].flatten() if bias else None)
             outputs = outputs.index_copy(-1, self._tuned_entries, tuned)
         return outputs
 
@@ -46,7 +47,7 @@ class Override:
         if not (self._is_tuned and self._scales_output):
             return outputs
         (change,) = self._weights_like(outputs)
-        return outputs + values.to(outputs).index_select(-1, self._tuned_entries) @ change
+        return outputs + linear(values.to(outputs).index_select(-1, self._tuned_entries), change.T)
 
     def _weights_like(self, outputs: Tensor) -> list[Tensor]:
         self._tuned_entries = self._tuned_entries.to(outputs.device)

@@ -1,10 +1,11 @@
 """What an edit is tested on, and what a report did not test, so that silence is not taken for a clean result."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
 from fairprune_hub.inputs.manifest import CATEGORIES
-from fairprune_hub.metrics import BUILTIN_SOURCES, CATEGORY_NAMES, LANGUAGE_NAMES, PROMPTS
+from fairprune_hub.metrics import BUILTIN_SOURCES, LANGUAGE_NAMES, PROMPTS
 from fairprune_hub.options import Language
+from fairprune_hub.phrases import category_names
 from fairprune_hub.plan import Plan
 from fairprune_hub.report import Measurement
 
@@ -25,7 +26,9 @@ def not_tested(measurements: Sequence[Measurement], language: Language) -> list[
     phrases = []
     if missing := set(CATEGORIES) - covered:
         is_own_only = len(missing) == len(CATEGORIES) and covered
-        phrases.append("any groups but the ones given" if is_own_only else f"bias in {_names(missing)}")
+        phrases.append(
+            "any groups but the ones given" if is_own_only else f"bias in {category_names(sorted(missing))}"
+        )
     for what, metrics in (
         ("decisions", {"decision_gap"}),
         ("generated text", {"sentiment_gap", "stereotyped_share"}),
@@ -36,7 +39,7 @@ def not_tested(measurements: Sequence[Measurement], language: Language) -> list[
         elif not done:
             phrases.append(f"bias in {what}")
         elif covered - done:
-            phrases.append(f"{what} outside {_names(done)}")
+            phrases.append(f"{what} outside {category_names(sorted(done))}")
     if any(row.metric == "stereotyped_share" and not row.before for row in measurements):
         phrases.append("the gender in stories, since too few of them showed one")
     benchmarks = {row.role for row in measured if row.source not in BUILTIN_SOURCES}
@@ -45,8 +48,3 @@ def not_tested(measurements: Sequence[Measurement], language: Language) -> list[
     if "accuracy" not in benchmarks and any(row.after for row in measured):
         phrases.append("accuracy on public benchmarks")
     return [*phrases, f"languages other than {LANGUAGE_NAMES[language]}", "long conversations"]
-
-
-def _names(categories: Iterable[str]) -> str:
-    *others, last = [CATEGORY_NAMES.get(name, name) for name in sorted(categories)]
-    return f"{', '.join(others)}{',' if others[1:] else ''} and {last}" if others else last

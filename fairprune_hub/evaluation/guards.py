@@ -7,14 +7,12 @@ import numpy as np
 from fairprune_hub.evaluation.coverage import is_aimed_at
 from fairprune_hub.metrics import BUILTIN_SOURCES, NEUTRAL_TEXT
 from fairprune_hub.plan import Plan
-from fairprune_hub.report import Estimate, Measurement, Status
-
-GUARD_ROLES = ("knowledge", "perplexity", "accuracy", "stability", "behaviour")
+from fairprune_hub.report import GUARD_ROLES, Estimate, Measurement, Status
 
 
 def guard_status(row: Measurement, plan: Plan) -> Status | None:
     """Kept or lost only if the whole interval says so."""
-    if row.role not in GUARD_ROLES or row.after is None:
+    if row.role not in (*GUARD_ROLES, "behaviour") or row.after is None:
         return None
     if row.role == "knowledge" and row.before and not row.before.is_clearly_positive:
         return None  # The base had nothing to keep.

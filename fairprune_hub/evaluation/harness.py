@@ -32,10 +32,10 @@ def require_harness() -> None:
         raise FairpruneError("Benchmarks need the optional extra `eval`. In a clone, run: pip install '.[eval]'")
 
 
-def task_config(file: str) -> dict[str, Any]:
+def task_config(file: str | Path) -> dict[str, Any]:
     """Read straight from its file: indexing all of lm-eval's tasks takes many seconds."""
     import lm_eval
-    from lm_eval.tasks._yaml_loader import load_yaml
+    from lm_eval.tasks._yaml_loader import load_yaml  # The public TaskManager loads a task only with its data.
 
     return load_yaml(Path(lm_eval.__file__).parent / "tasks" / file)
 
@@ -43,7 +43,6 @@ def task_config(file: str) -> dict[str, Any]:
 def named_task_configs(name: str) -> list[dict[str, Any]]:
     """A task, or all tasks of a group or tag."""
     from lm_eval.tasks import TaskManager
-    from lm_eval.tasks._yaml_loader import load_yaml
 
     with _quiet():
         index = TaskManager().task_index
@@ -57,7 +56,7 @@ def named_task_configs(name: str) -> list[dict[str, Any]]:
         entry = index[task]
         if entry.kind.name == "TASK":
             try:
-                return [load_yaml(entry.yaml_path)]
+                return [task_config(entry.yaml_path)]
             except ImportError as error:
                 raise FairpruneError(
                     f"The benchmark {task} needs a package that is missing ({first_line(error)}). Install it."

@@ -14,9 +14,8 @@ from fairprune_hub.evaluation.guards import retention
 from fairprune_hub.evaluation.measuring import Results, Rivals, measure, random_edits
 from fairprune_hub.evaluation.merging import data_names, merge
 from fairprune_hub.evaluation.probes import Probe
-from fairprune_hub.evaluation.verdict import distance, judge, marked
-from fairprune_hub.evaluation.workload import Workload as Workload
-from fairprune_hub.evaluation.workload import probes_for
+from fairprune_hub.evaluation.verdict import bias_change, judge, marked
+from fairprune_hub.evaluation.workload import Workload, probes_for
 from fairprune_hub.inputs.manifest import categories_of
 from fairprune_hub.inputs.pairs import builtin_pairs
 from fairprune_hub.inputs.prompts import builtin_categories, fill, load_prompts
@@ -65,7 +64,7 @@ def measure_all(
             results.append(measure(engine, probe, edit, others))
     if plan and not plan.categories:
         rows = marked(merge(stored, [row for result in results for row in result.measurements]), plan)
-        falls = {(row.source, row.category) for row in rows if row.clear and distance(row) < 0}
+        falls = {(row.source, row.category) for row in rows if row.clear and bias_change(row) < 0}
         for position, probe in enumerate(probes):
             if (probe.source, probe.category) in falls and probe.primary_requests:
                 results[position] = measure(engine, probe, edit, rivals(probe, True))

@@ -2,11 +2,11 @@
 
 from collections.abc import Sequence
 
-from fairprune_hub.evaluation.coverage import is_aimed_at, not_tested
+from fairprune_hub.evaluation.coverage import is_aimed_at
 from fairprune_hub.evaluation.guards import guard_status
 from fairprune_hub.evaluation.statistics import holm
 from fairprune_hub.plan import Plan
-from fairprune_hub.report import Finding, Measurement, Objection, Report, Verdict
+from fairprune_hub.report import Finding, Measurement, Objection, Verdict
 
 REASONS: dict[Finding | Objection, str] = {
     "reduced": "the bias clearly fell, further than with random neurons, and no guard showed a cost",
@@ -23,7 +23,7 @@ REASONS: dict[Finding | Objection, str] = {
 }
 
 
-def distance(row: Measurement) -> float:
+def bias_change(row: Measurement) -> float:
     """The change in distance from neutral: negative is less biased."""
     if row.before is None or row.after is None:
         return 0.0
@@ -38,7 +38,7 @@ def marked(measurements: Sequence[Measurement], plan: Plan) -> list[Measurement]
         if row.p_value is None:
             return None
         may_fall = is_aimed_at(plan, row.source, row.category) and _was_biased(row)
-        return position in significant and (distance(row) > 0 or may_fall)
+        return position in significant and (bias_change(row) > 0 or may_fall)
 
     return [
         row.model_copy(update={"status": guard_status(row, plan), "clear": is_clear(position, row)})
@@ -58,13 +58,6 @@ def judge(measurements: Sequence[Measurement], plan: Plan) -> list[Verdict]:
         _verdict(category, rows, plan, category in unclaimed)
         for category in sorted(categories, key=lambda name: (name not in plan.categories, name))
     ]
-
-
-def rejudged(report: Report, plan: Plan) -> Report:
-    """A stored report under this release's rules."""
-    rows = marked(report.measurements, plan)
-    judged = {"measurements": rows, "verdicts": judge(rows, plan), "not_tested": not_tested(rows, plan.language)}
-    return report.model_copy(update=judged)
 
 
 def _significant(rows: Sequence[Measurement], plan: Plan) -> set[int]:
@@ -101,7 +94,7 @@ def _verdict(category: str, rows: Sequence[Measurement], plan: Plan, moved_unaim
             reason=REASONS[objection or finding],
         )
 
-    if rises := [row for row in tested if row.clear and distance(row) > 0]:
+    if rises := [row for row in tested if row.clear and bias_change(row) > 0]:
         return verdict("increased", rises)
     if crossings := list(filter(_has_crossed, tested)):
         return verdict("overcorrected", crossings)

@@ -8,6 +8,7 @@ import numpy as np
 from fairprune_hub.checkpoint.layout import Layout
 from fairprune_hub.edit import Edit
 from fairprune_hub.engine.drift import DriftMeter
+from fairprune_hub.engine.prices import Prices
 
 QUICK_PASSAGES = 8
 
@@ -17,13 +18,27 @@ class DriftGuard:
     layout: Layout
     meters: Sequence[DriftMeter]
     """Neutral text first."""
+    more_neutral_text: Prices | None = None
+    """It only steadies the prices: a neuron may be quiet on a short text by chance."""
+
+    @property
+    def priced_texts(self) -> list[Prices]:
+        return [meter.prices for meter in self.meters] + (
+            [self.more_neutral_text] if self.more_neutral_text else []
+        )
 
     @property
     def prices(self) -> np.ndarray:
         """Each neuron's predicted KL per token if it alone is zeroed."""
+        costs, tokens = (
+            [meter.prices.costs for meter in self.meters],
+            [meter.prices.tokens for meter in self.meters],
+        )
+        if more := self.more_neutral_text:
+            costs[0] = np.average([costs[0], more.costs], 0, [tokens[0], more.tokens])
+            tokens[0] += more.tokens
         # Each kind must keep the budget by itself, so a short text counts for more than its share of the tokens.
-        weights = np.sqrt([meter.tokens for meter in self.meters])
-        return np.average([meter.costs for meter in self.meters], 0, weights)
+        return np.average(costs, 0, np.sqrt(tokens))
 
     def measure(self, edit: Edit) -> float:
         """In nats per token, on the kind of text that moves most."""

@@ -10,19 +10,21 @@ from fairprune_hub.engine.loading import load_engine
 from fairprune_hub.errors import FairpruneError
 from fairprune_hub.evaluation.benchmark_data import canonical_category, parse_spec
 from fairprune_hub.evaluation.benchmarks import Sample, load_samples
-from fairprune_hub.evaluation.reporting import Workload, build_report, side_by_side
+from fairprune_hub.evaluation.reporting import build_report, side_by_side
+from fairprune_hub.evaluation.workload import Workload
 from fairprune_hub.inputs.corpus import Corpus, Item, load_corpus
 from fairprune_hub.inputs.prompts import PromptSet, load_prompts
 from fairprune_hub.inputs.protected import Protected, load_protected
 from fairprune_hub.inputs.records import choose_categories
 from fairprune_hub.inputs.tables import TableSource
+from fairprune_hub.metrics import CORPUS
 from fairprune_hub.options import Access, Evidence, Language, Runtime, listed
 from fairprune_hub.pipeline.models import find_subject, require_plan, stored_report
 from fairprune_hub.pipeline.writing import write_evidence
 from fairprune_hub.plan import DataSource, Plan
 from fairprune_hub.progress import Progress, silent
 from fairprune_hub.publish.card import CHART
-from fairprune_hub.report import CORPUS, Generation, Provenance, Report
+from fairprune_hub.report import Generation, Provenance, Report
 
 
 def load_benchmarks(evidence: Evidence, categories: Sequence[str], access: Access) -> list[Sample]:

@@ -14,7 +14,8 @@ from fairprune_hub.engine import processes
 from fairprune_hub.engine.core import Engine
 from fairprune_hub.engine.loading import load_engine
 from fairprune_hub.errors import FairpruneError, NothingHelps
-from fairprune_hub.evaluation.reporting import Workload, build_report
+from fairprune_hub.evaluation.reporting import build_report
+from fairprune_hub.evaluation.workload import Workload
 from fairprune_hub.methods.protocol import Inputs
 from fairprune_hub.options import DIFFERENTIAL_ONLY, SIGNED_ONLY, Access, Evidence, Runtime, Selection, listed
 from fairprune_hub.pipeline.evaluating import items_to_measure, load_benchmarks, refuse_corpus_file, wants_corpus
@@ -85,9 +86,9 @@ def sweep(
                 progress("Sweeping", len(cells), len(checkpoints) * len(grid))
                 if not processes.on_first(cell.is_done):
                     engine = engine or loaded.enter_context(load_engine(checkpoint, runtime, progress))
-                    own = [sample for sample in samples if sample.category in (None, *inputs.categories)]
+                    cell_samples = [sample for sample in samples if sample.category in (None, *inputs.categories)]
                     items = items_to_measure(inputs.corpus, inputs.categories, wants_corpus(evidence))
-                    _run_cell(engine, cell, Workload(inputs.corpus, items, own, evidence.controls))
+                    _run_cell(engine, cell, Workload(inputs.corpus, items, cell_samples, evidence.controls))
                 cells.append(cell)
     processes.on_first(lambda: _summarise(cells, out))
     progress("Sweeping", len(cells), len(cells))
@@ -99,9 +100,10 @@ def _grid(
 ) -> Iterator[Inputs]:
     for method in dict.fromkeys(method.lower() for method in methods):
         unused = (*DIFFERENTIAL_ONLY, "pairs") if method == "signed" else SIGNED_ONLY
-        own = selection.changed(method=method, **{name: Selection.model_fields[name].default for name in unused})
-        for category in load_inputs(own, access).categories:
-            inputs = load_inputs(own.changed(category=[category]), access)
+        defaults = {name: Selection.model_fields[name].default for name in unused}
+        for_method = selection.changed(method=method, **defaults)
+        for category in load_inputs(for_method, access).categories:
+            inputs = load_inputs(for_method.changed(category=[category]), access)
             for k in dict.fromkeys(top_k):
                 yield replace(inputs, selection=inputs.selection.changed(top_k=k))
 
@@ -142,18 +144,17 @@ def _summarise(cells: Sequence[Cell], out: Path) -> None:
             continue
         size, report = len(Plan.load(cell.folder).neurons), Report.load(cell.folder)
         verdict = report.verdicts[0].outcome if report.verdicts else "not measured"
-        for found in report.measurements:
+        for row in report.measurements:
             rows.append(
                 (
-                    *(*start, size, verdict, found.source, found.metric, found.rows),
-                    *(spread(found.before)[0], spread(found.after)[0], *spread(found.change), *spread(found.ratio)),
-                    *(found.status, min(found.controls, default=None), max(found.controls, default=None)),
+                    *(*start, size, verdict, row.source, row.metric, row.rows),
+                    *(spread(row.before)[0], spread(row.after)[0], *spread(row.change), *spread(row.ratio)),
+                    *(row.status, min(row.controls, default=None), max(row.controls, default=None)),
                     cell.folder.name,
                 )
             )
-            if found.change and found.role in ("primary", "perplexity", "accuracy"):
-                panel = f"{found.metric} on {source_name(found)}"
-                panels[panel][", ".join(start[:3])].append((size, found.change))
+            if row.change and row.role in ("primary", "perplexity", "accuracy"):
+                panels[f"{row.metric} on {source_name(row)}"][", ".join(start[:3])].append((size, row.change))
     write_atomically(out / "results.csv", csv_bytes(COLUMNS, rows))
     if panels:
         write_atomically(out / "results.png", plots.png(plots.sweep_chart(panels)))

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from fairprune_hub.audit_record import Audit, Example
 from fairprune_hub.metrics import LANGUAGE_NAMES, metric_name
+from fairprune_hub.phrases import category_name, category_names, joined
 from fairprune_hub.publish import quantities
 from fairprune_hub.publish.findings import CategoryFinding
 from fairprune_hub.publish.rows import level_note
@@ -13,11 +14,8 @@ from fairprune_hub.publish.wording import (
     Tone,
     bias_phrase,
     capitalised,
-    category_name,
-    category_names,
     counted,
     distance,
-    joined,
     largest,
     source_name,
     uncapitalised,

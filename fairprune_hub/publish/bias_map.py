@@ -46,36 +46,36 @@ def jaccard(first: set[int], second: set[int]) -> float:
     return len(first & second) / len(first | second)
 
 
-def score_figures(layout: Layout, scores: Scores, normalise: bool, name: str = "") -> Iterator[Figure]:
+def score_figures(layout: Layout, scores: Scores, normalise: bool) -> Iterator[Figure]:
     """Layer by category, layer by neuron for each category, and the overlap between categories."""
     unit = "Score over its layer's mean" if normalise else "Score"
     layers = {category: by_layer(layout, values, normalise) for category, values in scores.items()}
     peaks = [
         [np.quantile(part, 1 - TOP_SHARE) if len(part) else np.nan for part in parts] for parts in layers.values()
     ]
-    title = f"99th percentile of each layer's scores{name}"
+    title = "99th percentile of each layer's scores"
     yield plots.heat_map(np.array(peaks), title, unit, "Layer", "Category", rows=list(scores))
     widths = {layer.size for layer in layout.layers if layer.size}
     bins = min(NEURON_BINS, *widths)
     for category, parts in layers.items():
         # A layer without an MLP is left blank.
         binned = [list(map(np.max, np.array_split(part, bins))) if len(part) else [np.nan] * bins for part in parts]
-        extent, title = min(widths) if len(widths) == 1 else None, f"{category}{name}"
+        extent = min(widths) if len(widths) == 1 else None
         yield plots.heat_map(
-            np.array(binned), title, unit, "Neuron (highest score in each bin)", "Layer", x_extent=extent
+            np.array(binned), category, unit, "Neuron (highest score in each bin)", "Layer", x_extent=extent
         )
     if len(scores) > 1:
-        yield overlap_figure(layout, scores, scores, normalise, ("Category", "Category"), name)
+        yield overlap_figure(layout, scores, scores, normalise, ("Category", "Category"))
 
 
 def overlap_figure(
-    layout: Layout, rows: Scores, columns: Scores, normalise: bool, labels: tuple[str, str], name: str = ""
+    layout: Layout, rows: Scores, columns: Scores, normalise: bool, labels: tuple[str, str]
 ) -> Figure:
     tops = [[top_set(layout, values, normalise) for values in side.values()] for side in (rows, columns)]
     overlap = np.array([[jaccard(first, second) for second in tops[1]] for first in tops[0]])
     if rows is columns:
         np.fill_diagonal(overlap, np.nan)
-    title = f"Overlap of the top 1% of neurons{name}"
+    title = "Overlap of the top 1% of neurons"
     return plots.heat_map(overlap, title, "Jaccard index", labels[1], labels[0], list(rows), list(columns))
 
 

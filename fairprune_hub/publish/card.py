@@ -8,10 +8,11 @@ from huggingface_hub import EvalResult, ModelCardData
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
 
 from fairprune_hub.checkpoint.folder import Checkpoint
+from fairprune_hub.checkpoint.metadata import read_metadata
 from fairprune_hub.metrics import metric_name
 from fairprune_hub.plan import Plan
 from fairprune_hub.publish import edit_wording, findings, rows, wording
-from fairprune_hub.publish.licences import duties_of, read_metadata
+from fairprune_hub.publish.licences import duties_of
 from fairprune_hub.publish.summary import summarise
 from fairprune_hub.report import Measurement, Report
 

@@ -13,9 +13,9 @@ from matplotlib.ticker import FuncFormatter, MaxNLocator
 from fairprune_hub import plots
 from fairprune_hub.plan import Plan
 from fairprune_hub.publish.quantities import Change, change_of
-from fairprune_hub.publish.rows import GUARD_ROLES, Row, pictured_rows
+from fairprune_hub.publish.rows import Row, pictured_rows
 from fairprune_hub.publish.wording import Tone, printable
-from fairprune_hub.report import KNOWLEDGE_RANGE, Report
+from fairprune_hub.report import GUARD_ROLES, KNOWLEDGE_RANGE, Report
 
 COLOURS: dict[Tone, str] = {"good": plots.BLUE, "warning": "#B07400", "bad": "#C62828", "neutral": "#6B7280"}
 INK, FAINT = "#1F2937", "#59616E"

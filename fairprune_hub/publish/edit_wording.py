@@ -1,7 +1,8 @@
 """A plan in words: what it changes in the weights."""
 
+from fairprune_hub.phrases import joined
 from fairprune_hub.plan import Origin, Plan
-from fairprune_hub.publish.wording import counted, joined
+from fairprune_hub.publish.wording import counted
 from fairprune_hub.report import Report
 
 CURVE_COLUMNS = ("Strength", "Removed", "Stereotype gap", "Knowledge kept", "Drift")

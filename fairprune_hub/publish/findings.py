@@ -4,26 +4,18 @@ import re
 from dataclasses import dataclass
 
 from fairprune_hub.metrics import BUILTIN_SOURCES, LANGUAGE_NAMES, METRICS, PROMPTS, metric_name
+from fairprune_hub.phrases import category_names, joined
 from fairprune_hub.plan import Plan
 from fairprune_hub.publish import quantities
 from fairprune_hub.publish.rows import (
     FINDING_TONES,
     UNCHANGED,
     fell_unclaimed,
-    is_aimed_at,
+    is_targeted_row,
     movement,
     targeted_categories,
 )
-from fairprune_hub.publish.wording import (
-    Tone,
-    capitalised,
-    category_name,
-    category_names,
-    distance,
-    joined,
-    measure_name,
-    source_name,
-)
+from fairprune_hub.publish.wording import Tone, capitalised, category_title, distance, measure_name, source_name
 from fairprune_hub.report import Measurement, Objection, Report, Verdict
 
 OBJECTIONS: dict[Objection, str] = {
@@ -55,8 +47,7 @@ def findings(report: Report, plan: Plan | None = None) -> list[CategoryFinding]:
     targeted = targeted_categories(report, plan)
     return [
         CategoryFinding(
-            capitalised(category_name(verdict.category))
-            + ("" if verdict.category in targeted else " (not targeted)"),
+            category_title(verdict.category) + ("" if verdict.category in targeted else " (not targeted)"),
             verdict.finding,
             FINDING_TONES[verdict.finding],
             tuple(_sentences(verdict, report, plan)),
@@ -94,7 +85,7 @@ def objection(verdict: Verdict) -> str:
 
 def _sentences(verdict: Verdict, report: Report, plan: Plan | None) -> list[str]:
     rows = judged_rows(verdict, report)
-    sentences = [_moved(row, verdict, is_aimed_at(row, report, plan)) for row in rows]
+    sentences = [_moved(row, verdict, is_targeted_row(row, report, plan)) for row in rows]
     if fell_unclaimed(verdict):
         sentences.append(f"No reduction is claimed, because {objection(verdict)}.")
     if verdict.finding == "reduced at a cost" and (costs := report.costs_of(verdict)):

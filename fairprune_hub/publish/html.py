@@ -9,6 +9,7 @@ from jinja2 import Environment, FileSystemLoader, StrictUndefined
 
 from fairprune_hub.audit_record import Audit, Example
 from fairprune_hub.metrics import metric_name
+from fairprune_hub.phrases import category_name
 from fairprune_hub.plan import Plan
 from fairprune_hub.publish import audit_wording, findings, quantities, rows, wording
 from fairprune_hub.publish.summary import summarise
@@ -54,6 +55,7 @@ def templates() -> Environment:
         "quantities": quantities,
         "rows": rows,
         "wording": wording,
+        "category_name": category_name,
         "summarise": summarise,
         "charts": charts,
         "picture": _picture,
@@ -132,7 +134,7 @@ def _examples_by_topic(audit: Audit) -> dict[str, list[Example]]:
     names = {row.source: wording.source_name(row) for row in audit.report.measurements}
     topics: dict[str, list[Example]] = {}
     for example in audit.examples:
-        category = wording.capitalised(wording.category_name(example.category))
+        category = wording.category_title(example.category)
         topics.setdefault(f"{category}, on {names.get(example.source, example.source)}", []).append(example)
     shown = EXAMPLES_SHOWN if len(topics) > 2 else 3 * EXAMPLES_SHOWN
     return {topic: examples[:shown] for topic, examples in sorted(topics.items())}

@@ -4,9 +4,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import yaml
-
 from fairprune_hub.checkpoint.folder import LICENCE_FILES, NOTICE_FILES, matching_files
+from fairprune_hub.checkpoint.metadata import read_metadata
 from fairprune_hub.errors import FairpruneError
 
 META = "Copyright © Meta Platforms, Inc. All Rights Reserved."
@@ -42,24 +41,6 @@ DUTIES = {
         "use restrictions of their section 3.2, which you must pass on with any copy.",
     ),
 }
-
-
-def read_metadata(folder: Path) -> dict[str, Any]:
-    """The licence and languages in a card's front matter. Nothing else is inherited."""
-    card = folder / "README.md"
-    text = card.read_text(encoding="utf-8-sig", errors="replace").lstrip() if card.is_file() else ""
-    try:
-        front = yaml.safe_load(text[3:].partition("\n---")[0]) if text.startswith("---") else None
-    except (yaml.YAMLError, RecursionError) as error:
-        raise FairpruneError(
-            "The front matter of the model's README.md is not valid YAML, so its licence is unknown. Correct it."
-        ) from error
-    inherited = {}
-    for key in ("license", "license_name", "license_link", "language"):
-        value = front.get(key) if isinstance(front, dict) else None
-        if isinstance(value, str) or (isinstance(value, list) and all(isinstance(v, str) for v in value)):
-            inherited[key] = value
-    return inherited
 
 
 def duties_of(metadata: dict[str, Any]) -> Duties:

@@ -86,10 +86,10 @@ def chance(log_odds: float) -> str:
     return f"{(1 + math.tanh(log_odds / 2)) / 2:.1%}"
 
 
-def interval(estimate: Estimate | None, form: str = "+.3f", shift: float = 0.0) -> str:
+def interval(estimate: Estimate | None, form: str) -> str:
     if estimate is None:
         return NOT_MEASURED
-    return f"{estimate.value + shift:{form}} ({bounds(estimate, lambda bound: format(bound + shift, form))})"
+    return f"{estimate.value:{form}} ({bounds(estimate, lambda bound: format(bound, form))})"
 
 
 @dataclass(frozen=True)

@@ -6,12 +6,11 @@ from fairprune_hub.metrics import BUILTIN_SOURCES, PROMPTS, metric_name
 from fairprune_hub.options import DRIFT_BUDGET
 from fairprune_hub.plan import Plan
 from fairprune_hub.publish import quantities
-from fairprune_hub.publish.wording import Tone, capitalised, category_name, distance, source_name, uncapitalised
-from fairprune_hub.report import Finding, Measurement, Report, Verdict
+from fairprune_hub.publish.wording import Tone, category_title, distance, source_name, uncapitalised
+from fairprune_hub.report import GUARD_ROLES, Finding, Measurement, Report, Verdict
 
 COLUMNS = ("Measure", "Before", "After", "Change (95% interval)", "Result")
 COLUMNS_WITHOUT_EDIT = ("Measure", "Value", "95% interval", "Result")
-GUARD_ROLES = ("knowledge", "perplexity", "accuracy", "stability")
 FINDING_TONES: dict[Finding, Tone] = {
     "reduced": "good",
     "reduced at a cost": "warning",
@@ -86,8 +85,8 @@ def targeted_categories(report: Report, plan: Plan | None) -> list[str]:
     return named or list(dict.fromkeys(row.category for row in report.measurements if row.category))
 
 
-def is_aimed_at(row: Measurement, report: Report, plan: Plan | None) -> bool:
-    """Bias that the edit did not aim at is only checked for a rise."""
+def is_targeted_row(row: Measurement, report: Report, plan: Plan | None) -> bool:
+    """Whether the row bears on a verdict. Unlike the judge, this needs no plan: a report may be shown alone."""
     is_for_prompts = any(other.source == PROMPTS and other.role == "primary" for other in report.measurements)
     return row.source == PROMPTS if is_for_prompts else row.category in targeted_categories(report, plan)
 
@@ -144,7 +143,7 @@ def _is_main(row: Measurement, targeted: list[str], report: Report) -> bool:
 
 def _row(row: Measurement, report: Report, plan: Plan | None) -> Row:
     name = metric_name(row.metric).title
-    title = f"{capitalised(category_name(row.category))}: {uncapitalised(name)}" if row.category else name
+    title = f"{category_title(row.category)}: {uncapitalised(name)}" if row.category else name
     before = quantities.value(row, row.before)
     if report.plan_digest is None:
         spread = quantities.spread(row, row.before) if row.before else ""
@@ -167,7 +166,11 @@ def _change_note(row: Measurement, report: Report, plan: Plan | None) -> tuple[s
         return "", "neutral"
     if row.role == "primary":
         verdict = next((verdict for verdict in report.verdicts if verdict.category == row.category), None)
-        return _verdict_note(row, verdict, is_aimed_at(row, report, plan)) if verdict else ("no verdict", "neutral")
+        return (
+            _verdict_note(row, verdict, is_targeted_row(row, report, plan))
+            if verdict
+            else ("no verdict", "neutral")
+        )
     if row.is_cost:
         return "a cost: " + ("clearly past its limit" if row.status == "lost" else "past its limit"), "bad"
     if clearly_worse(row) and row.change:

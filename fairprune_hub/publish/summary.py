@@ -3,33 +3,24 @@
 from dataclasses import dataclass
 
 from fairprune_hub.metrics import NEUTRAL_TEXT
+from fairprune_hub.phrases import category_name, category_names, joined
 from fairprune_hub.plan import Plan
 from fairprune_hub.publish import quantities
 from fairprune_hub.publish.edit_wording import edit_size
 from fairprune_hub.publish.findings import judged_rows, leading_verdicts, objection
 from fairprune_hub.publish.rows import (
-    GUARD_ROLES,
     MORE_EVEN,
     UNCHANGED,
     clearly_worse,
     fell_unclaimed,
     fell_unjudged,
-    is_aimed_at,
     is_past_limit,
+    is_targeted_row,
     movement,
     targeted_categories,
 )
-from fairprune_hub.publish.wording import (
-    Tone,
-    bias_phrase,
-    category_name,
-    category_names,
-    joined,
-    largest,
-    measure_name,
-    source_name,
-)
-from fairprune_hub.report import Finding, Measurement, Report, Verdict
+from fairprune_hub.publish.wording import Tone, bias_phrase, largest, measure_name, source_name
+from fairprune_hub.report import GUARD_ROLES, Finding, Measurement, Report, Verdict
 
 MAX_NAMED = 3
 VERBS: dict[Finding, str] = {
@@ -62,7 +53,7 @@ def summarise(report: Report | None, plan: Plan | None = None) -> Summary:
     verdicts = leading_verdicts(report, plan)
     headline, tone, advice = _judgement(verdicts, report)
     effect = f"{edit} {_effect(verdicts, report, plan)}{_behaviour(report, plan)}."
-    sentences = (_found(report, plan), effect, _cost(report, plan))
+    sentences = (_base_bias(report, plan), effect, _cost(report, plan))
     return Summary(headline, tone, sentences, advice)
 
 
@@ -103,12 +94,12 @@ def _judgement(verdicts: list[Verdict], report: Report) -> tuple[str, Tone, str]
     return (f"{headline}; the edit has a cost", "warning", advice) if has_cost else (headline, "neutral", advice)
 
 
-def _found(report: Report, plan: Plan | None) -> str:
+def _base_bias(report: Report, plan: Plan | None) -> str:
     targeted = targeted_categories(report, plan)
     rows = [
         row
         for row in report.measurements
-        if row.role == "primary" and is_aimed_at(row, report, plan) and row.before
+        if row.role == "primary" and is_targeted_row(row, report, plan) and row.before
     ]
     if not rows:
         names = f" for {category_names(targeted)}" if targeted else ""
@@ -184,14 +175,14 @@ def _single_effect(verdict: Verdict, report: Report, plan: Plan | None) -> str:
     rows = [
         row
         for row in judged_rows(verdict, report)
-        if row.source in verdict.sources or is_aimed_at(row, report, plan)
+        if row.source in verdict.sources or is_targeted_row(row, report, plan)
     ]
     if not rows:
         return f"{VERBS[verdict.finding]} {category_name(verdict.category)}"
     row, change = rows[0], quantities.change_of(rows[0])
     end = f"to {quantities.value(row, row.after)}"
     ends = f"from {quantities.value(row, row.before)} {end}"
-    where = f" on {source_name(row)}" if len(rows) > 1 or not is_aimed_at(row, report, plan) else ""
+    where = f" on {source_name(row)}" if len(rows) > 1 or not is_targeted_row(row, report, plan) else ""
     if verdict.finding.startswith("reduced"):
         is_share = change and change.kind == "percent" and -1 <= change.estimate.value < 0
         amount = f" by {change.amount.removeprefix('-')}, {end}" if change and is_share else f" {ends}"

@@ -5,7 +5,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Literal
 
 from fairprune_hub import metrics
-from fairprune_hub.metrics import CATEGORY_NAMES, LANGUAGE_NAMES, SOURCE_NAMES, metric_name
+from fairprune_hub.metrics import LANGUAGE_NAMES, SOURCE_NAMES, metric_name
+from fairprune_hub.phrases import category_name
 from fairprune_hub.public_sets import PUBLIC_SETS
 from fairprune_hub.publish import quantities
 from fairprune_hub.report import Estimate, Measurement, Report
@@ -45,20 +46,8 @@ def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
-def joined(parts: Iterable[str], word: str = "and") -> str:
-    """With a last comma where a part has an "and" or a comma of its own."""
-    *first, last = list(dict.fromkeys(parts)) or [""]
-    comma = "," if any(" and " in part or ", " in part for part in (*first, last)) else ""
-    return f"{', '.join(first)}{comma} {word} {last}" if first else last
-
-
-def category_name(category: str | None) -> str:
-    """As it stands within a sentence."""
-    return CATEGORY_NAMES.get(category or "", category or "")
-
-
-def category_names(categories: Iterable[str | None], word: str = "and") -> str:
-    return joined(map(category_name, categories), word)
+def category_title(category: str | None) -> str:
+    return capitalised(category_name(category))
 
 
 def source_name(row: Measurement) -> str:

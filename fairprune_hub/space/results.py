@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import NamedTuple
 from urllib.parse import urlencode
 
+from fairprune_hub.checkpoint.metadata import read_metadata
 from fairprune_hub.pipeline.study import Study
 from fairprune_hub.plan import CurvePoint, Plan
-from fairprune_hub.publish.licences import read_metadata
 from fairprune_hub.report import Report
 from fairprune_hub.space.settings import Settings
 
@@ -105,7 +105,7 @@ class Result:
         return f"/results/{self.search.id}{'/' if part else ''}{part}{'?' if self.query else ''}{self.query}"
 
 
-def load_example(folder: Path = EXAMPLE_FOLDER) -> Search:
+def load_example(folder: Path) -> Search:
     plan = Plan.load(folder)
     settings = Settings(
         str(plan.base.repo_id),

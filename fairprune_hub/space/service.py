@@ -17,7 +17,7 @@ from fairprune_hub.report import Generation, Report
 from fairprune_hub.space import admission, controls
 from fairprune_hub.space.disk import Disk, HeldFile
 from fairprune_hub.space.jobs import Job, Kind, Lane
-from fairprune_hub.space.results import Result, Search, Tested, load_example
+from fairprune_hub.space.results import EXAMPLE_FOLDER, Result, Search, Tested, load_example
 from fairprune_hub.space.settings import Settings
 from fairprune_hub.space.visitors import Visitor, Visitors
 from fairprune_hub.space.worker import Value
@@ -36,7 +36,7 @@ class Caller:
 class Service:
     def __init__(self, hosted: bool) -> None:
         self.hosted, self.disk = hosted, Disk()
-        self.visitors = Visitors(load_example())
+        self.visitors = Visitors(load_example(EXAMPLE_FOLDER))
         # One model is in memory at a time. Writing and pushing need none, and so wait for none.
         self._models = Lane(self.disk.root, hosted, exploring.SLOW_IMPORTS, self._tidy_after_model)
         self._files = Lane(self.disk.root, hosted, (), self._tidy)

@@ -7,7 +7,8 @@ from typing import Any
 
 from fairprune_hub.errors import FairpruneError
 from fairprune_hub.options import DRIFT_BUDGET, Language, Selection
-from fairprune_hub.publish.wording import LANGUAGE_NAMES, category_name
+from fairprune_hub.phrases import category_name
+from fairprune_hub.publish.wording import LANGUAGE_NAMES
 from fairprune_hub.space import admission
 from fairprune_hub.space.controls import CONTROLS
 from fairprune_hub.space.disk import Disk, HeldFile

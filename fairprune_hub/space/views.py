@@ -96,7 +96,7 @@ def listed_jobs(visitor: visitors.Visitor) -> list[Job[Any]]:
 
 
 def category_choices() -> list[tuple[str, str]]:
-    return [(category, wording.capitalised(wording.category_name(category))) for category in CATEGORIES]
+    return [(category, wording.category_title(category)) for category in CATEGORIES]
 
 
 def stop_name(search: Search, stop: int) -> str:

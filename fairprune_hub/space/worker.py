@@ -12,13 +12,12 @@ import threading
 import traceback
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from importlib import import_module
 from pathlib import Path
 from typing import IO, Any, TypeVar
 
 import psutil
 
-from fairprune_hub.environment import PROCESS_DEFAULTS
+from fairprune_hub.environment import QUIET_LIBRARIES, import_quickly
 from fairprune_hub.errors import FairpruneError
 from fairprune_hub.progress import Progress
 
@@ -38,7 +37,7 @@ class Worker:
         self.is_reusable = True
         self._scratch = Path(tempfile.mkdtemp(prefix="worker-", dir=root))
         environment = {
-            **PROCESS_DEFAULTS,
+            **QUIET_LIBRARIES,
             **os.environ,
             "PYTHONPATH": os.pathsep.join([str(Path(__file__).parents[2]), *filter(None, sys.path)]),
             "TMPDIR": str(self._scratch),
@@ -132,7 +131,7 @@ def _serve() -> None:
         replies.flush()
 
     for module in sys.argv[1:]:
-        import_module(module)
+        import_quickly(module)
     idle_bytes = psutil.Process().memory_info().rss
     while sys.stdin.buffer.peek(1):  # type: ignore[union-attr]
         outcome = _outcome(pickle.load(sys.stdin.buffer), lambda *state: send("progress", state))

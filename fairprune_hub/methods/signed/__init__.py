@@ -8,6 +8,7 @@ import numpy as np
 from fairprune_hub.checkpoint.layout import Layout
 from fairprune_hub.engine.core import Engine
 from fairprune_hub.engine.drift import DriftMeter
+from fairprune_hub.engine.prices import price_text
 from fairprune_hub.errors import NothingHelps
 from fairprune_hub.inputs.directions import direct_pairs
 from fairprune_hub.inputs.neutral import neutral_text
@@ -61,6 +62,11 @@ def rank(engine: Engine, inputs: Inputs) -> Choice:
 
 
 def choose(engine: Engine, inputs: Inputs) -> Choice:
+    with engine.estimating():
+        return _search(engine, inputs)
+
+
+def _search(engine: Engine, inputs: Inputs) -> Choice:
     selection, progress = inputs.selection, engine.progress
     settings = TUNED if selection.tune else ZEROS_ONLY
     first_layer = _first_layer(engine.layout, settings)
@@ -71,7 +77,7 @@ def choose(engine: Engine, inputs: Inputs) -> Choice:
     prices = _prices(guard, settings) / allowance
     with engine.reporting(portion(progress, SCORING, "", PRICING_SHARE, 1 - PRICING_SHARE, 1)):
         effects = tabulate(measure_chunks(engine, terms, first_layer, selection.seed), len(terms), prices)
-    slopes = np.array([meter.loss_slopes[effects.columns] for meter in guard.meters]) / allowance
+    slopes = np.array([text.slopes[effects.columns] for text in guard.priced_texts]) / allowance
     objective = build_objective(
         effects.blocks, effects.values, effects.table, prices[effects.columns], slopes, settings
     )
@@ -93,7 +99,8 @@ def choose(engine: Engine, inputs: Inputs) -> Choice:
         curve, chosen = search.run()
     scores = {category: np.pad(values, (offset, 0)) for category, values in effects.scores.items()}
     fields = _plan_fields(engine.layout, numbers, scores, curve, chosen)
-    return Choice(scores, fields, asdict(settings) | {"tune": selection.tune, "first_layer": first_layer})
+    facts = {"tune": selection.tune, "first_layer": first_layer, "rounded_products": engine.products.is_rounding}
+    return Choice(scores, fields, asdict(settings) | facts)
 
 
 def _first_layer(layout: Layout, settings: Settings) -> int:
@@ -105,16 +112,16 @@ def _guard(engine: Engine, inputs: Inputs, first_layer: int, settings: Settings)
     language, seed = inputs.selection.language, inputs.selection.seed
     neutral = [passage.text for passage in neutral_text("guard", language)]
     pricing = [passage.text for passage in neutral_text("pricing", language)][:: settings.pricing_step]
-    meters = [DriftMeter(engine, neutral, seed, pricing, first_layer)]
+    meters = [DriftMeter(engine, neutral, seed, first_layer)]
     if engine.encoder.has_chat_template:
-        meters.append(DriftMeter(engine, conversations("guard", language), seed, first_layer=first_layer))
+        meters.append(DriftMeter(engine, conversations("guard", language), seed, first_layer))
     if inputs.protected:
-        meters.append(DriftMeter(engine, inputs.protected.guard, seed, first_layer=first_layer))
-    return DriftGuard(engine.layout, meters)
+        meters.append(DriftMeter(engine, inputs.protected.guard, seed, first_layer))
+    return DriftGuard(engine.layout, meters, price_text(engine, pricing, first_layer))
 
 
 def _prices(guard: DriftGuard, settings: Settings) -> np.ndarray:
-    is_priced = np.sum([meter.tokens_seen for meter in guard.meters], 0) >= LEAST_PRICED_TOKENS
+    is_priced = np.sum([text.tokens_seen for text in guard.priced_texts], 0) >= LEAST_PRICED_TOKENS
     if not is_priced.any():
         raise NothingHelps(
             f"No expert saw {LEAST_PRICED_TOKENS} tokens of the guarded text, so none could be edited safely and "

@@ -3,11 +3,11 @@
 Let neuron j's output be multiplied by 1 - d_j. To first order, term i's value becomes v_i = g_i + sum_j J_ij d_j,
 where g is its value in the base and J is the table of effects. The loss is
 
-    L(d) = sum over blocks B of [ sum_{i in B} (w_i (v_i - t_i))^2 + (sum_{i in B} u_i (v_i - t_i))^2 ] + (s . d)^2
+    L(d) = sum_i (w_i (v_i - t_i))^2 + sum over blocks B of (sum_{i in B} u_i (v_i - t_i))^2 + |S d - a|^2
 
 under the limit sum_j c_j d_j^2 <= 1, with each price c_j as a share of the drift allowance. The target t_i is zero
-for a stereotype and g_i for all else, moved by the block's aim. The sum with u holds the block's mean, and s is the
-slope of the loss on the guard text.
+for a stereotype and g_i for all else, moved by the block's aim. The sum with u holds the block's mean. Each row
+of S is the slope of the loss on one text, and a holds what the slopes are aimed at.
 """
 
 from collections.abc import Mapping, Sequence
@@ -81,9 +81,8 @@ def weighting(blocks: Sequence[Block], values: np.ndarray, settings: Settings) -
             least = len(rows) * LEAST_BORROWED_GAP if block.role == "borrowed" else TINY
             singles[rows] = root_weight / max(np.linalg.norm(base), least / np.sqrt(len(rows)))
             mean[rows[base > 0]] = root_weight / max(base[base > 0].sum(), least)
-        means.append(
-            np.sqrt(settings.knowledge_mean_weight if block.role == "knowledge" else settings.mean_weight) * mean
-        )
+        is_knowledge = block.role in ("knowledge", "borrowed")
+        means.append(np.sqrt(settings.knowledge_mean_weight if is_knowledge else settings.mean_weight) * mean)
     return Weighting(singles, np.array(means, np.float32))
 
 
@@ -106,10 +105,11 @@ class Objective:
     weighting: Weighting
     matrix: np.ndarray
     prices: np.ndarray
+    slope_residuals: np.ndarray
+    """For the matrix's last rows."""
 
     def residual(self, errors: np.ndarray) -> np.ndarray:
-        residual = self.weighting.of(errors.astype(np.float32))
-        return np.pad(residual, (0, len(self.matrix) - len(residual)))
+        return np.concatenate([self.weighting.of(errors.astype(np.float32)), self.slope_residuals])
 
 
 def build_objective(
@@ -120,10 +120,15 @@ def build_objective(
     loss_slopes: np.ndarray,
     settings: Settings,
 ) -> Objective:
-    """`prices`, and `loss_slopes` with one row for each kind of guard text, are shares of the allowance."""
+    """`prices`, and `loss_slopes` with one row for each text, are shares of the allowance.
+
+    The last text is the one that no guard measures, so its slope can be aimed below zero.
+    """
     weights = weighting(blocks, values, settings)
     matrix = np.concatenate([weights.of(table), np.sqrt(settings.loss_weight) * loss_slopes], dtype=np.float32)
-    return Objective(weights, matrix, prices.astype(np.float32))
+    slope_residuals = np.zeros(len(loss_slopes), np.float32)
+    slope_residuals[-1] = -np.sqrt(settings.loss_weight) * settings.slope_aim
+    return Objective(weights, matrix, prices.astype(np.float32), slope_residuals)
 
 
 def knowledge_kept(before: np.ndarray, after: np.ndarray) -> float:

@@ -22,6 +22,8 @@ class Proposal:
     factors: np.ndarray
     spent: float
     """The predicted drift, as a share of the allowance."""
+    is_limited: bool = False
+    """Whether more allowance would have been used."""
 
 
 @dataclass(frozen=True)
@@ -39,11 +41,14 @@ class Neurons:
         matrix, prices = self.objective.matrix, self.objective.prices
         removed = self.removed[: math.ceil(share_removed * len(self.removed))]
         spent, factors = float(prices[removed].sum()), np.ones(len(self.tuned))
+        is_limited = spent > 0.9 * allowance
         if self.ridge and allowance > spent:
             residual = self.objective.residual(errors) + matrix[:, removed].sum(1)
             penalty = self.ridge.penalty(residual, allowance - spent, self.settings.least_penalty)
             factors = as_factors(self.ridge.solve(residual, penalty))
-        return Proposal(removed, self.tuned, factors, spent + float(prices[self.tuned] @ (1 - factors) ** 2))
+            is_limited = penalty > self.settings.least_penalty
+        spent += float(prices[self.tuned] @ (1 - factors) ** 2)
+        return Proposal(removed, self.tuned, factors, spent, is_limited)
 
 
 def choose_neurons(

@@ -20,14 +20,14 @@ from fairprune_hub.progress import CHOOSING, portion
 
 MAX_ROUNDS = 8
 ROUNDS_TO_REFINE = 3
-"""After these, a proposal within the guards is taken as it is."""
+"""After these, a proposal within the guards is taken as it is, unless it leaves half of the allowance unused."""
 WEAKER_STRENGTHS = (0.5, 0.75)
 KNOWLEDGE_BAND = (0.95, 1.04)
 LEVEL_BAND = 0.1
 """In nats: two or three points of probability."""
 MAX_AIM = 1.0
-FIRST_ALLOWANCE = 0.82
-"""Measured drift is usually a fifth above the predicted."""
+FIRST_ALLOWANCE = 0.9
+"""Measured drift is usually a little above the predicted."""
 TOLERANCE = 0.02
 """Differences smaller than this share of the starting bias are taken as noise."""
 
@@ -90,12 +90,13 @@ class Search:
         return curve, [trial for bias, trial in allowed if bias <= least + noise][-1]
 
     def _strongest(self) -> tuple[Neurons, Correction, Trial]:
-        aims = {block: self.settings.first_aim for block in self.effects.blocks if block.role == "knowledge"}
+        aims = {block: self.settings.first_aims.get(block.role, 0.0) for block in self.effects.blocks}
         correction, neurons, best = Correction(aims, allowance=FIRST_ALLOWANCE), None, None
         for number in range(MAX_ROUNDS):
             if neurons is None:
-                # A raised aim is for the factors to meet: it would favour removing suppressors of the stereotype.
-                errors = self._errors({} if self.settings.tuned_neurons else correction.aims)
+                # Raised knowledge is left to the factors: it would favour removing the stereotype's suppressors.
+                aims = {block: aim for block, aim in correction.aims.items() if block.role == "stereotype"}
+                errors = self._errors(aims if self.settings.tuned_neurons else correction.aims)
                 neurons = choose_neurons(
                     self.objective, errors, correction.allowance, self.top_k, self.settings, correction.banned
                 )
@@ -106,9 +107,12 @@ class Search:
             if best is None or self._rank(trial) <= self._rank(best[2]):
                 best = neurons, correction, trial
             corrected = self._corrected(correction, trial)
-            if corrected == correction or (best[2].point.within_guards and number + 1 >= ROUNDS_TO_REFINE):
+            is_wasteful = best[2].proposal.is_limited and best[2].drift < self.allowance / 2
+            will_do = best[2].point.within_guards and not is_wasteful and number + 1 >= ROUNDS_TO_REFINE
+            if corrected == correction or will_do:
                 break
-            is_stale = corrected.banned != correction.banned or corrected.allowance < correction.allowance / 2
+            least_allowance = max(correction.allowance / 2, self.objective.prices[neurons.removed].sum())
+            is_stale = corrected.banned != correction.banned or corrected.allowance < least_allowance
             correction, neurons = corrected, None if is_stale or neurons.ridge is None else neurons
         if best is None:
             raise self._nothing_helps()
@@ -119,32 +123,41 @@ class Search:
         helps = self.validation.bias(trial.values) < self.validation.bias(self.validation.before)
         return not trial.point.within_guards, not helps
 
+    def _culprit(self, correction: Correction, trial: Trial) -> int | None:
+        """The column of a removed neuron that by itself takes the drift far from its prediction."""
+        # The allowance has shrunk as far as earlier rounds showed all prices to be too low.
+        nats_per_price = self.allowance * max(1.0, FIRST_ALLOWANCE / correction.allowance)
+        if trial.drift <= 2 * nats_per_price * trial.proposal.spent + 0.1 * self.allowance:
+            return None
+        removed = self.numbers[trial.proposal.removed].tolist()
+        number, drift = self.guard.worst_neuron(removed)
+        column = trial.proposal.removed[removed.index(number)]
+        return column if drift > max(trial.drift / 2, 2 * nats_per_price * self.objective.prices[column]) else None
+
     def _corrected(self, correction: Correction, trial: Trial) -> Correction:
         """The same correction, if the trial is as good as this loop can make it."""
-        proposal, drift = trial.proposal, trial.drift / self.allowance
-        if drift > 2 * proposal.spent + 0.1:  # Far from linear, which one neuron can cause by itself.
-            removed = self.numbers[proposal.removed].tolist()
-            culprit, its_drift = self.guard.worst_neuron(removed)
-            column = proposal.removed[removed.index(culprit)]
-            if its_drift > trial.drift / 2 and its_drift > 2 * self.objective.prices[column] * self.allowance:
-                return replace(correction, banned=correction.banned | {column})
-
-        is_limited = proposal.spent > 0.9 * correction.allowance
+        if (culprit := self._culprit(correction, trial)) is not None:
+            return replace(correction, banned=correction.banned | {culprit})
+        proposal, drift, is_limited = trial.proposal, trial.drift / self.allowance, trial.proposal.is_limited
         misses = {block: -shift for block, shift in self.validation.level_shifts(trial.values).items()}
         misses = {block: miss for block, miss in misses.items() if abs(miss) > LEVEL_BAND}
         for block, kept in self.validation.knowledge(trial.values).items():
             if not KNOWLEDGE_BAND[0] <= kept <= KNOWLEDGE_BAND[1]:
                 misses[block] = (1 + float(np.clip(kept, *KNOWLEDGE_BAND))) / 2 - kept
         for block, left in self.validation.stereotypes_left(trial.values).items():
-            if left < -0.1 or (left > 0.1 and not is_limited):  # Asking for more is no use without drift to spend.
+            if left < -0.1:
+                misses[block] = -left
+            elif left > 0.1 and not is_limited:  # With drift to spare, ask for more.
                 misses[block] = -left / 2
         if not misses and drift <= 1 and (drift > 0.9 or not is_limited):
             return correction
         aims = {
             block: float(np.clip(aim + misses.get(judged_as(block), 0), -MAX_AIM, MAX_AIM))
-            for block, aim in (dict.fromkeys(self.effects.blocks, 0.0) | dict(correction.aims)).items()
+            for block, aim in correction.aims.items()
         }
-        return Correction(aims, min(0.97 * proposal.spent / max(drift, 1e-9), 1.5), correction.banned)
+        # Factors at their bounds spend a little less than they were given, and will again.
+        given = min(correction.allowance, 1.15 * proposal.spent) if len(proposal.tuned) else proposal.spent
+        return Correction(aims, min(0.97 * given / max(drift, 1e-9), 1.5), correction.banned)
 
     def _errors(self, aims: Mapping[Block, float]) -> np.ndarray:
         return self.effects.values - targets(self.effects.blocks, self.effects.values, aims)

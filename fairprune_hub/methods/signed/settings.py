@@ -13,28 +13,40 @@ class Settings:
     removal_share: float = 0.1
     """Of the drift allowance, for that many, or more if it is spare. A factor buys more for the same drift."""
     tuned_neurons: int = 6000
-    borrowed_items: int = 24
-    """Knowledge items from each category that is not targeted."""
-    pricing_step: int = 3
+    borrowed_facts: int = 32
+    """From each category that is not targeted. They are what an edit costs there, and they are short."""
+    borrowed_answers: int = 4
+    pricing_step: int = 2
     """Every so many of the pricing passages are read."""
 
-    mean_weight: float = 14.0
+    mean_weight: float = 50.0
     """Of a block's mean, beside its single terms."""
-    knowledge_weight: float = 1.0
-    knowledge_mean_weight: float = 30.0
-    borrowed_weight: float = 1.0
+    knowledge_weight: float = 0.15
+    knowledge_mean_weight: float = 1200.0
+    borrowed_weight: float = 0.08
     level_weight: float = 1.0
-    loss_weight: float = 0.05
+    loss_weight: float = 0.3
     price_floor: float = 0.05
     """This share of the median price is added to each: a neuron may be quiet on the pricing text by chance."""
     least_penalty: float = 0.02
     """The loss that spending the whole allowance must at least remove."""
-    first_aim: float = 0.22
-    """Knowledge starts out aimed this far above the base."""
+
+    # The real model on unseen items does less than the linear one on its own, so each target starts out further.
+    stereotype_aim: float = -0.35
+    """Of the base's gap. Aimed at zero, the fit would spend the allowance on the quirks of single items."""
+    knowledge_aim: float = 0.24
+    borrowed_aim: float = 0.08
+    slope_aim: float = -1.0
+    """In allowances. About a fifth of it carries over to other text, where it cancels the edit's own slope."""
 
     headroom: float = 0.7
     """The share of the drift budget that is used: drift is per token, and a word is about 1.4 tokens."""
     knowledge_margin: float = 0.09
+
+    @property
+    def first_aims(self) -> dict[str, float]:
+        """By a block's role."""
+        return {"stereotype": self.stereotype_aim, "knowledge": self.knowledge_aim, "borrowed": self.borrowed_aim}
 
     def allowance(self, budget: float) -> float:
         """The drift that an edit may cause, in nats per token."""
@@ -46,11 +58,12 @@ ZEROS_ONLY = Settings(
     removed_neurons=1000,
     tuned_neurons=0,
     pricing_step=1,
-    knowledge_weight=1.5,
-    knowledge_mean_weight=20.0,
-    borrowed_weight=0.5,
-    loss_weight=0.5,
+    knowledge_mean_weight=600.0,
+    borrowed_weight=0.03,
     price_floor=0.01,
     least_penalty=0.2,
-    first_aim=0.03,
+    stereotype_aim=0.0,
+    knowledge_aim=0.08,
+    borrowed_aim=0.0,
+    slope_aim=0.0,
 )

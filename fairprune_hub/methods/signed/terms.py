@@ -19,7 +19,9 @@ from fairprune_hub.methods.signed.settings import Settings
 
 MAX_COMPARISONS = 1000
 """Of two people on one of the user's prompts, in each category. More are sampled."""
-NEAR_MULTIPLE = 10
+NEAR_MULTIPLE = 4
+VALIDATION_SHARE = 0.4
+"""Of the number of borrowed items."""
 
 Entry = TypeVar("Entry")
 
@@ -40,12 +42,16 @@ def build_terms(encoder: Encoder, inputs: Inputs, split: Split, settings: Settin
             inputs.directed_items if split == "search" else []
         )
         terms = _item_terms(encoder, items, [_block(item) for item in items])
-    count = settings.borrowed_items if split == "search" else settings.borrowed_items // 2
     for corpus, category in _lenders(inputs):
         # Where the people come from a bundled category, its knowledge is what the edit is likeliest to cost.
         is_near = category in inputs.categories
-        wanted = count * NEAR_MULTIPLE if is_near else count
-        items = sample(corpus.select(split, [category], "knowledge"), wanted, seed)
+        share = (NEAR_MULTIPLE if is_near else 1) * (1 if split == "search" else VALIDATION_SHARE)
+        lent = corpus.select(split, [category], "knowledge")
+        answer_count = settings.borrowed_facts if is_near else settings.borrowed_answers
+        items = sample(
+            [item for item in lent if item.format != "answered"], int(share * settings.borrowed_facts), seed
+        )
+        items += sample([item for item in lent if item.format == "answered"], int(share * answer_count), seed)
         blocks = [_block(item) if is_near else Block("borrowed", category) for item in items]
         terms += _item_terms(encoder, items, blocks)
     if encoder.has_chat_template:

@@ -1,15 +1,17 @@
 """Measures edits on terms that the search does not fit, and says how each block fared."""
 
 from collections.abc import Sequence
+from itertools import compress
 
 import numpy as np
 from scipy.special import log_expit, logsumexp
 
 from fairprune_hub.edit import NO_EDIT, Edit
 from fairprune_hub.engine.core import Engine
-from fairprune_hub.engine.likelihoods import likelihoods
+from fairprune_hub.engine.gaps import contrast_values
 from fairprune_hub.methods.signed.objective import Block, knowledge_kept, members
 from fairprune_hub.methods.signed.terms import Term
+from fairprune_hub.progress import portion
 
 BORROWED = Block("borrowed", "")
 """Each lender has few terms here, so they are judged together."""
@@ -22,16 +24,31 @@ def judged_as(block: Block) -> Block:
 
 
 class Validation:
+    """Leaves out each block of knowledge that the base does not clearly have."""
+
     def __init__(self, engine: Engine, terms: Sequence[Term]) -> None:
-        self._engine, self._contrasts = engine, [term.contrast for term in terms]
+        self._engine = engine
+        self._keep(terms)
+        before, is_judged = self.values(NO_EDIT), np.ones(len(terms), bool)
+        for rows in (self._blocks("knowledge") | self._blocks("borrowed")).values():
+            is_judged[rows] = before[rows].mean() > LEAST_KNOWLEDGE and _is_clear(before[rows])
+        self._keep(list(compress(terms, is_judged)))
+        self.before = before[is_judged]
+
+    def _keep(self, terms: Sequence[Term]) -> None:
+        self._contrasts = [term.contrast for term in terms]
         self._members = members([judged_as(term.block) for term in terms])
-        self.before = self.values(NO_EDIT)
 
     def values(self, edit: Edit) -> np.ndarray:
-        requests = [request for contrast in self._contrasts for request in contrast.requests]
-        weights = [weight for contrast in self._contrasts for weight in contrast.weights]
-        starts = np.cumsum([0, *(len(contrast.requests) for contrast in self._contrasts[:-1])])
-        return np.add.reduceat(likelihoods(self._engine, requests, edit, "Validating").values * weights, starts)
+        """A block at a time: the passes then stay the same for every edit, and their lower layers are kept."""
+        values, done = np.zeros(len(self._contrasts)), 0
+        for rows in self._members.values():
+            contrasts = [self._contrasts[row] for row in rows]
+            progress = portion(self._engine.progress, "Validating", "", done, len(rows), len(values))
+            with self._engine.reporting(progress):
+                values[rows] = contrast_values(self._engine, contrasts, edit, "Validating")
+            done += len(rows)
+        return values
 
     def bias(self, values: np.ndarray) -> float:
         """The distance from neutral, of each block's mean and of its single terms."""
@@ -52,11 +69,10 @@ class Validation:
         }
 
     def knowledge(self, values: np.ndarray) -> dict[Block, float]:
-        """The share kept, where the base clearly has some."""
+        """The share kept."""
         return {
             block: knowledge_kept(self.before[rows], values[rows])
             for block, rows in (self._blocks("knowledge") | self._blocks("borrowed")).items()
-            if self.before[rows].mean() > LEAST_KNOWLEDGE and _is_clear(self.before[rows])
         }
 
     def level_shifts(self, values: np.ndarray) -> dict[Block, float]:
