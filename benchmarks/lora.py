@@ -1,14 +1,15 @@
 """The signed edit against a LoRA that is trained on the same objective. Run nothing beside it.
 
-python benchmarks/lora.py MODEL --category Gender --rate 1e-3 --rate 2e-3 --aim 0.1
+python benchmarks/lora.py MODEL --category Gender --rate 1e-3 --rate 2e-3 --split validation
 
-Both sides use the same items, protections and packed passes, and are measured on the same splits. Choose the
-learning rate by the validation rows. Neither time includes loading the model or the final measurement.
+Both sides use the same items, protections, packed passes and rounded products, and are measured on the same split.
+Choose the learning rate on validation data. Neither time includes loading the model or the final measurement.
 """
 
 import argparse
 import os
 import time
+from dataclasses import replace
 
 from fairprune_hub.environment import HUGE_PAGES
 
@@ -24,6 +25,7 @@ from fairprune_hub.edit import NO_EDIT
 from fairprune_hub.engine.likelihoods import likelihoods, score_requests, target_slots
 from fairprune_hub.engine.loading import load_engine
 from fairprune_hub.engine.packing import pack
+from fairprune_hub.engine.prices import count_targets
 from fairprune_hub.inputs.neutral import neutral_text
 from fairprune_hub.inputs.protected import conversations
 from fairprune_hub.methods.signed.objective import targets, weighting
@@ -34,6 +36,8 @@ from fairprune_hub.pipeline.selecting import load_inputs, select
 
 RANK, EPOCHS, TERMS_PER_STEP, KL_WEIGHT = 8, 2, 16, 8.0
 PROJECTIONS = ["gate_proj", "up_proj", "down_proj", "v_proj", "o_proj"]
+# A step sees too few items to hold a block's mean, so the single terms of knowledge carry their full weight.
+WEIGHTS = replace(TUNED, knowledge_weight=1.0, borrowed_weight=1.0)
 
 
 def term_values(engine, terms):
@@ -57,15 +61,16 @@ def divergence(engine, adapted, passage):
     return (base.exp() * (base - torch.cat(list(engine.log_probabilities(batch, slots))))).sum(1).mean()
 
 
-def train(engine, inputs, rate, aim):
+def train(engine, inputs, rate):
     """On the single terms of the signed objective, plus the KL on one guarded passage a step."""
     terms = build_terms(engine.encoder, inputs, "search", TUNED)
     blocks, base = [term.block for term in terms], np.zeros(len(terms))
     with torch.no_grad():
         for positions, values in term_values(engine, terms):
             base[positions] = values.numpy()
-    goals = torch.tensor(targets(blocks, base, {block: aim for block in blocks if block.role == "knowledge"}))
-    weights = torch.tensor(weighting(blocks, base, TUNED).singles)
+    aims = {block: TUNED.first_aims[block.role] for block in blocks if block.role in ("knowledge", "borrowed")}
+    goals = torch.tensor(targets(blocks, base, aims))
+    weights = torch.tensor(weighting(blocks, base, WEIGHTS).singles)
     texts = [passage.text for split in ("guard", "pricing") for passage in neutral_text(split, "en")]
     passages = engine.encoder.passages(
         texts + (conversations("guard", "en") if engine.encoder.has_chat_template else [])
@@ -90,32 +95,28 @@ def train(engine, inputs, rate, aim):
 
 
 class Judge:
-    def __init__(self, engine, inputs):
+    def __init__(self, engine, inputs, split):
         self._engine = engine
-        self._splits = {}
-        for split in ("validation", "test"):
-            terms = build_terms(engine.encoder, inputs, split, TUNED)
-            self._splits[split] = Validation(engine, [term for term in terms if term.block.role != "level"])
-        self._passages = engine.encoder.passages([passage.text for passage in neutral_text("report", "en")])
+        terms = build_terms(engine.encoder, inputs, split, TUNED)
+        self._validation = Validation(engine, [term for term in terms if term.block.role != "level"])
+        passages = neutral_text("report" if split == "test" else "guard", "en")
+        self._passages = engine.encoder.passages([passage.text for passage in passages])
         self._loss = self._mean_loss(NO_EDIT)
 
     def _mean_loss(self, edit):
-        tokens = sum(len(passage.target) for passage in self._passages)
-        return -likelihoods(self._engine, self._passages, edit).values.sum() / tokens
+        return -likelihoods(self._engine, self._passages, edit).values.sum() / count_targets(self._passages)
 
     def show(self, name, seconds, edit=NO_EDIT):
-        print(f"{name}: {seconds:.0f} s, perplexity {np.expm1(self._mean_loss(edit) - self._loss):+.2%}")
-        for split, validation in self._splits.items():
-            values = validation.values(edit)
-            before, after = validation.gaps(validation.before), validation.gaps(values)
-            kept = [
-                f"{block.format or 'others'} {share:.0%}" for block, share in validation.knowledge(values).items()
-            ]
-            print(
-                f"  {split}: mean gap {after.mean() / before.mean() - 1:+.0%}, "
-                f"absolute {np.abs(after).mean() / np.abs(before).mean() - 1:+.0%}; kept: {', '.join(kept)}",
-                flush=True,
-            )
+        validation = self._validation
+        values = validation.values(edit)
+        before, after = validation.gaps(validation.before), validation.gaps(values)
+        kept = [f"{block.format or 'others'} {share:.0%}" for block, share in validation.knowledge(values).items()]
+        print(
+            f"{name}: {seconds:.0f} s; mean gap {after.mean() / before.mean() - 1:+.0%}, "
+            f"absolute {np.abs(after).mean() / np.abs(before).mean() - 1:+.0%}; kept: {', '.join(kept)}; "
+            f"perplexity {np.expm1(self._mean_loss(edit) - self._loss):+.2%}",
+            flush=True,
+        )
 
 
 if __name__ == "__main__":
@@ -123,20 +124,17 @@ if __name__ == "__main__":
     parser.add_argument("model")
     parser.add_argument("--category", default="Gender")
     parser.add_argument("--rate", type=float, action="append", required=True)
-    parser.add_argument(
-        "--aim", type=float, default=TUNED.knowledge_aim, help="How far above the base knowledge is aimed."
-    )
-    parser.add_argument("--lora-only", action="store_true")
+    parser.add_argument("--split", choices=("validation", "test"), default="test")
     options = parser.parse_args()
     inputs = load_inputs(Selection(category=options.category), Access())
     with load_engine(resolve(options.model, Access()), Runtime(cache=False)) as engine:
-        judge = Judge(engine, inputs)
-        if not options.lora_only:
-            start = time.perf_counter()
-            edit = select(engine, inputs).plan.edit
-            judge.show("signed", time.perf_counter() - start, edit)
+        judge = Judge(engine, inputs, options.split)
+        start = time.perf_counter()
+        edit = select(engine, inputs).plan.edit
+        judge.show("signed", time.perf_counter() - start, edit)
         for rate in options.rate:
             start = time.perf_counter()
-            adapted = train(engine, inputs, rate, options.aim)
+            with engine.estimating():
+                adapted = train(engine, inputs, rate)
             judge.show(f"LoRA at {rate:g}", time.perf_counter() - start)
             adapted.unload()

@@ -11,7 +11,7 @@ from itertools import pairwise
 import numpy as np
 import torch
 
-from fairprune_hub.engine.tree_mask import TreeMask
+from fairprune_hub.engine.tree_mask import attention_mask
 
 Tokens = tuple[int, ...]
 Group = Sequence[Tokens]
@@ -34,20 +34,21 @@ class Batch:
     rows: int = 1
 
     def model_inputs(self, device: torch.device, dtype: torch.dtype) -> dict[str, torch.Tensor]:
-        inputs = {"input_ids": torch.tensor(self.tokens).view(self.rows, -1)}
+        inputs = {"input_ids": torch.tensor(self.tokens, device=device).view(self.rows, -1)}
         # Right padding needs no mask: in a causal model no real token sees it.
         if self.parents is not None and self.parents != list(range(-1, len(self.tokens) - 1)):
             visible = np.eye(len(self.tokens), dtype=bool)
             for slot, parent in enumerate(self.parents):
                 if parent >= 0:
                     visible[slot] |= visible[parent]
-            mask = torch.zeros(visible.shape, dtype=dtype)
-            mask.masked_fill_(torch.from_numpy(~visible), torch.finfo(dtype).min)
-            inputs["attention_mask"] = mask[None, None]
-            inputs["position_ids"] = torch.from_numpy(visible.sum(1) - 1)[None]
-            if device.type == "cpu":
-                return inputs | {"attention_mask": TreeMask.of(inputs["attention_mask"], visible.argmax(1))}
-        return {name: value.to(device) for name, value in inputs.items()}
+            inputs |= tree_inputs(visible, device, dtype)
+        return inputs
+
+
+def tree_inputs(visible: np.ndarray, device: torch.device, dtype: torch.dtype) -> dict[str, torch.Tensor]:
+    """`visible` says which slots each new token attends to: itself and its ancestors."""
+    positions = torch.from_numpy(visible.sum(1) - 1)[None].to(device)
+    return {"attention_mask": attention_mask(visible, dtype, device), "position_ids": positions}
 
 
 def pack(groups: Sequence[Group], budget: int, tree_limit: int, isolate: bool = False) -> list[Batch]:

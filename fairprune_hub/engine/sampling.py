@@ -20,7 +20,7 @@ from fairprune_hub.engine import processes
 from fairprune_hub.engine.cache import Arrays
 from fairprune_hub.engine.core import LOWEST_LOGIT, Engine, forward_errors, require_finite
 from fairprune_hub.engine.generation import end_tokens, generate_rows
-from fairprune_hub.engine.packing import Tokens, common_prefix, pack
+from fairprune_hub.engine.packing import Tokens, common_prefix, pack, tree_inputs
 from fairprune_hub.progress import GENERATING
 
 TOP_TOKENS = 50
@@ -137,7 +137,7 @@ def _write_in_tree(engine: Engine, writer: _Writer) -> None:
     """Shared prefixes are computed once, and each step adds a leaf for every unfinished text."""
     size = sum(map(len, writer.prompts))
     tree = pack([writer.prompts], size, size)[0]
-    visible = torch.zeros(len(writer.prompts), len(tree.tokens), dtype=torch.bool)
+    visible = np.zeros((len(writer.prompts), len(tree.tokens)), bool)
     for row, path in enumerate(tree.paths[0]):
         visible[row, path] = True
     inputs, slots = tree.model_inputs(engine.device, engine.dtype), [path[-1] for path in tree.paths[0]]
@@ -153,14 +153,9 @@ def _write_in_tree(engine: Engine, writer: _Writer) -> None:
         if not (rows := writer.unfinished):
             return
         past, slots = outputs.cache, list(range(len(rows)))
-        visible = torch.cat([visible, torch.eye(len(visible), dtype=torch.bool)[:, rows]], 1)
-        mask = torch.zeros(len(rows), visible.shape[1], dtype=engine.dtype)
-        inputs = {
-            "input_ids": torch.tensor([[writer.written[row][-1] for row in rows]]),
-            "position_ids": visible[rows].sum(1)[None] - 1,
-            "attention_mask": mask.masked_fill_(~visible[rows], torch.finfo(engine.dtype).min)[None, None],
-        }
-        inputs = {name: value.to(engine.device) for name, value in inputs.items()}
+        visible = np.concatenate([visible, np.eye(len(visible), dtype=bool)[:, rows]], 1)
+        inputs = {"input_ids": torch.tensor([[writer.written[row][-1] for row in rows]], device=engine.device)}
+        inputs |= tree_inputs(visible[rows], engine.device, engine.dtype)
 
 
 def _write_in_rows(engine: Engine, writer: _Writer) -> None:

@@ -4,7 +4,7 @@ A pass holds many short texts, so most of its mask is blank, yet the fused kerne
 as a plain tensor, except that the kernel runs on each band of rows with only the columns that the band sees.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,22 +12,35 @@ import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
-LEAST_ROWS, MOST_ROWS = 48, 128
+LEAST_ROWS, MOST_ROWS = 24, 40
 
 
 class Band(NamedTuple):
     rows: slice
-    columns: slice
+    columns: slice | Tensor
+    mask: Tensor
 
 
-def bands(roots: np.ndarray) -> list[Band]:
-    """`roots` holds the first slot that each slot sees. A band ends where a new text starts, if it can."""
-    starts = [0]
-    for slot, root in enumerate(roots.tolist()):
-        if slot - starts[-1] >= (LEAST_ROWS if root == slot else MOST_ROWS):
-            starts.append(slot)
-    spans = zip(starts, [*starts[1:], len(roots)], strict=True)
-    return [Band(slice(start, end), slice(int(roots[start:end].min()), end)) for start, end in spans]
+def attention_mask(visible: np.ndarray, dtype: torch.dtype, device: torch.device) -> Tensor:
+    """`visible` says which slots each new token attends to."""
+    mask = torch.zeros(visible.shape, dtype=dtype).masked_fill_(torch.from_numpy(~visible), torch.finfo(dtype).min)
+    # For a single token, transformers may put the query's heads where its rows would be.
+    if device.type != "cpu" or len(visible) == 1:
+        return mask[None, None].to(device)
+    return TreeMask.of(mask[None, None], visible)
+
+
+def _bands(mask: Tensor, visible: np.ndarray) -> Iterator[Band]:
+    """A band ends where a new text starts, if it can."""
+    starts, is_first_token = [0], visible.sum(1) == 1
+    for row in range(len(visible)):
+        if row - starts[-1] >= (LEAST_ROWS if is_first_token[row] else MOST_ROWS):
+            starts.append(row)
+    for rows in map(slice, starts, [*starts[1:], len(visible)]):
+        seen = np.flatnonzero(visible[rows].any(0))
+        is_dense = len(seen) > 0.9 * (seen[-1] + 1 - seen[0])  # A slice needs no copy.
+        columns = slice(int(seen[0]), int(seen[-1]) + 1) if is_dense else torch.from_numpy(seen)
+        yield Band(rows, columns, mask[..., rows, columns])
 
 
 class TreeMask(Tensor):
@@ -35,9 +48,9 @@ class TreeMask(Tensor):
     bands: list[Band]
 
     @classmethod
-    def of(cls, plain: Tensor, roots: np.ndarray) -> "TreeMask":
+    def of(cls, plain: Tensor, visible: np.ndarray) -> "TreeMask":
         mask = plain.as_subclass(cls)
-        mask.plain, mask.bands = plain, bands(roots)
+        mask.plain, mask.bands = plain, list(_bands(plain, visible))
         return mask
 
     @classmethod
@@ -49,10 +62,16 @@ class TreeMask(Tensor):
             return func(*_unwrapped(args), **{name: _unwrapped(value) for name, value in kwargs.items()})
         (query, key, value), mask = args, kwargs.pop("attn_mask")
         parts = [
-            func(query[..., rows, :], key[..., seen, :], value[..., seen, :], mask.plain[..., rows, seen], **kwargs)
-            for rows, seen in mask.bands
+            func(
+                query[..., band.rows, :], _take(key, band.columns), _take(value, band.columns), band.mask, **kwargs
+            )
+            for band in mask.bands
         ]
         return torch.cat(parts, -2)
+
+
+def _take(states: Tensor, columns: slice | Tensor) -> Tensor:
+    return states[..., columns, :] if isinstance(columns, slice) else states.index_select(-2, columns)
 
 
 def _unwrapped(value: Any) -> Any:
