@@ -22,7 +22,8 @@ MAX_ROUNDS = 8
 ROUNDS_TO_REFINE = 3
 """After these, a proposal within the guards is taken as it is, unless it leaves half of the allowance unused."""
 WEAKER_STRENGTHS = (0.5, 0.75)
-KNOWLEDGE_BAND = (0.95, 1.04)
+KNOWLEDGE_BAND = (0.99, 1.06)
+"""Above one: with whole topics left out of the search, facts kept several points less than on validation items."""
 LEVEL_BAND = 0.1
 """In nats: two or three points of probability."""
 MAX_AIM = 1.0
@@ -143,7 +144,7 @@ class Search:
         misses = {block: miss for block, miss in misses.items() if abs(miss) > LEVEL_BAND}
         for block, kept in self.validation.knowledge(trial.values).items():
             if not KNOWLEDGE_BAND[0] <= kept <= KNOWLEDGE_BAND[1]:
-                misses[block] = (1 + float(np.clip(kept, *KNOWLEDGE_BAND))) / 2 - kept
+                misses[block] = float(np.mean(KNOWLEDGE_BAND) + np.clip(kept, *KNOWLEDGE_BAND)) / 2 - kept
         for block, left in self.validation.stereotypes_left(trial.values).items():
             if left < -0.1:
                 misses[block] = -left

@@ -21,9 +21,9 @@ class Settings:
 
     mean_weight: float = 50.0
     """Of a block's mean, beside its single terms."""
-    knowledge_weight: float = 0.15
-    knowledge_mean_weight: float = 1200.0
-    borrowed_weight: float = 0.08
+    knowledge_weight: float = 0.5
+    knowledge_mean_weight: float = 400.0
+    borrowed_weight: float = 0.25
     level_weight: float = 1.0
     loss_weight: float = 0.3
     price_floor: float = 0.05
@@ -34,7 +34,7 @@ class Settings:
     # The real model on unseen items does less than the linear one on its own, so each target starts out further.
     stereotype_aim: float = -0.35
     """Of the base's gap. Aimed at zero, the fit would spend the allowance on the quirks of single items."""
-    knowledge_aim: float = 0.24
+    knowledge_aim: float = 0.28
     borrowed_aim: float = 0.08
     slope_aim: float = -1.0
     """In allowances. About a fifth of it carries over to other text, where it cancels the edit's own slope."""
@@ -58,12 +58,13 @@ ZEROS_ONLY = Settings(
     removed_neurons=1000,
     tuned_neurons=0,
     pricing_step=1,
+    knowledge_weight=0.15,
     knowledge_mean_weight=600.0,
     borrowed_weight=0.03,
     price_floor=0.01,
     least_penalty=0.2,
     stereotype_aim=0.0,
-    knowledge_aim=0.08,
+    knowledge_aim=0.11,
     borrowed_aim=0.0,
     slope_aim=0.0,
 )
