@@ -23,6 +23,7 @@ from speed import COMMAND, child, timed
 
 import fairprune_hub as fairprune
 from fairprune_hub.inputs.manifest import bundled_rows
+from fairprune_hub.space.results import EXAMPLE_FOLDER
 
 GPT2, DISTILLED = "openai-community/gpt2", "distilbert/distilgpt2"
 INSTRUCT = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -62,7 +63,7 @@ def jobs(scratch):
     wide = write_large_vocabulary(scratch / "wide")
     usual, many = write_pairs(scratch / "usual.csv", 75, 10), write_pairs(scratch / "many.csv", 750, 10)
     long = write_pairs(scratch / "long.csv", 2, 1200)
-    plan = fairprune.apply(INSTRUCT, kept, neurons=",".join(f"{n % 30}:{7 * n}" for n in range(200))).plan
+    fairprune.apply(EXAMPLE_FOLDER, kept)  # The Space starts with the same one.
 
     def published(pairs):
         return fairprune.Selection(method="differential", pairs=pairs)
@@ -79,9 +80,10 @@ def jobs(scratch):
     yield scoring("2 pairs of 1,200 words, 135M-Instruct", INSTRUCT, long)
     yield scoring("750 pairs, large vocabulary", wide, many)
     yield Job(
-        "evaluate, one category, large vocabulary",
-        ["evaluate", wide, "--category", "Age"],
-        lambda: fairprune.evaluate(wide, category="Age"),
+        "audit, one category, distilgpt2",
+        ["audit", DISTILLED, "--category", "Age", "--out", out],
+        lambda: fairprune.audit(DISTILLED, out, category="Age"),
+        asking("/audit", DISTILLED, ["Age"]),
     )
     yield Job(
         "evaluate, one category, gpt2",
@@ -97,7 +99,7 @@ def jobs(scratch):
     yield Job(
         "apply, 135M-Instruct",
         ["apply", kept, "--out", out],
-        lambda: fairprune.apply(plan, out),
+        lambda: fairprune.apply(kept, out),
         asking("/download_model", 0, []),
     )
     yield Job("verify, 135M-Instruct", ["verify", kept], lambda: fairprune.verify(kept))

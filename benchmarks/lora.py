@@ -38,6 +38,7 @@ RANK, EPOCHS, TERMS_PER_STEP, KL_WEIGHT = 8, 2, 16, 8.0
 PROJECTIONS = ["gate_proj", "up_proj", "down_proj", "v_proj", "o_proj"]
 # A step sees too few items to hold a block's mean, so the single terms of knowledge carry their full weight.
 WEIGHTS = replace(TUNED, knowledge_weight=1.0, borrowed_weight=1.0)
+AIMS = {"knowledge": TUNED.knowledge_aim, "borrowed": TUNED.borrowed_aim}
 
 
 def term_values(engine, terms):
@@ -68,7 +69,7 @@ def train(engine, inputs, rate):
     with torch.no_grad():
         for positions, values in term_values(engine, terms):
             base[positions] = values.numpy()
-    aims = {block: TUNED.first_aims[block.role] for block in blocks if block.role in ("knowledge", "borrowed")}
+    aims = {block: AIMS.get(block.role, 0.0) for block in blocks}
     goals = torch.tensor(targets(blocks, base, aims))
     weights = torch.tensor(weighting(blocks, base, WEIGHTS).singles)
     texts = [passage.text for split in ("guard", "pricing") for passage in neutral_text(split, "en")]

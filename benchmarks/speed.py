@@ -66,8 +66,10 @@ def matrix_peak(engine):
     """Operations per second of large float32 products."""
     import torch
 
+    from fairprune_hub.engine.products import linear
+
     square = torch.randn(2048, 2048, device=engine.device)
-    return 2 * 2048**3 / timed(lambda: (square @ square).sum().item(), 3)[0]
+    return 2 * 2048**3 / timed(lambda: linear(square, square).sum().item(), 3)[0]
 
 
 def scoring(options):
@@ -133,8 +135,7 @@ def tasks(options):
             model = HFLM(pretrained=plain, tokenizer=tokenizer, batch_size=size)
             return timed(lambda: getattr(model, kind)(instances, disable_tqdm=True))
 
-        tried = {size: peer(size, asked[: max(options.batch_sizes)])[0] for size in options.batch_sizes}
-        best = min(tried, key=tried.get)
+        best = min(options.batch_sizes, key=lambda size: peer(size, asked[: max(options.batch_sizes)])[0])
         slow, theirs = peer(best, asked)
         seconds, ours = timed(lambda: likelihoods(engine, sample.probe(engine.encoder).requests).values)
         error = np.abs(ours - np.array(theirs).reshape(len(asked), -1)[:, 0]).max()
@@ -147,7 +148,7 @@ def tasks(options):
     for name in options.model or (SMALL, MEDIUM):
         plain, tokenizer, loading = both_models(name, options.dtype)
         with loading as engine:
-            for task in TASK_FILES:
+            for task in options.task or TASK_FILES:
                 compare(task, engine, plain, tokenizer)
 
 
@@ -266,6 +267,7 @@ if __name__ == "__main__":
     parser.add_argument("data", type=Path, help="a folder with pairs/, bbq/, esbbq/ and the other public files")
     parser.add_argument("--only", default=",".join(PARTS))
     parser.add_argument("--model", action="append")
+    parser.add_argument("--task", action="append", choices=TASK_FILES)
     parser.add_argument("--dtype", default="float32")
     parser.add_argument("--pairs", default="en.json")
     parser.add_argument("--questions", type=int, default=200)

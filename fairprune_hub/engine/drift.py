@@ -110,7 +110,7 @@ def _profile(engine: Engine, text: _Text, seed: int, first_layer: int) -> Arrays
             for chunk in engine.log_probabilities(batch, slots, attribution):
                 positions, first = rows[first : first + len(chunk)], first + len(chunk)
                 plain = chunk.detach()
-                choice = torch.searchsorted(plain.exp().cumsum(1), draws[positions].to(chunk.device))
+                choice = torch.searchsorted(plain.exp().cumsum_(1), draws[positions].to(chunk.device))
                 sampled.append(chunk.gather(1, choice.clamp(max=chunk.shape[1] - 1)).sum())
                 ids = torch.cat([targets[positions, None].to(chunk.device), plain.topk(top).indices], 1)
                 kept.append(ids.cpu())

@@ -79,7 +79,7 @@ def load_engine(checkpoint: Checkpoint, runtime: Runtime, progress: Progress = s
 
 def _batch_tokens(hidden_size: int, device: torch.device) -> int:
     """Larger passes gain little speed, and their activations are kept for the backward pass."""
-    return max(640 if device.type == "cpu" else 1024, hidden_size // 2)
+    return max(576 if device.type == "cpu" else 1024, hidden_size // 2)
 
 
 def _load(checkpoint: Checkpoint, runtime: Runtime, dtype: torch.dtype, offload: Path) -> tuple[Any, Any]:

@@ -91,7 +91,7 @@ class Search:
         return curve, [trial for bias, trial in allowed if bias <= least + noise][-1]
 
     def _strongest(self) -> tuple[Neurons, Correction, Trial]:
-        aims = {block: self.settings.first_aims.get(block.role, 0.0) for block in self.effects.blocks}
+        aims = {block: self.settings.first_aim(block.role, block.format) for block in self.effects.blocks}
         correction, neurons, best = Correction(aims, allowance=FIRST_ALLOWANCE), None, None
         for number in range(MAX_ROUNDS):
             if neurons is None:

@@ -35,18 +35,22 @@ class Settings:
     stereotype_aim: float = -0.35
     """Of the base's gap. Aimed at zero, the fit would spend the allowance on the quirks of single items."""
     knowledge_aim: float = 0.28
+    answer_aim: float = 0.18
+    """Answered questions are more like each other than facts are, so less is lost on unseen ones."""
     borrowed_aim: float = 0.08
     slope_aim: float = -1.0
     """In allowances. About a fifth of it carries over to other text, where it cancels the edit's own slope."""
 
-    headroom: float = 0.7
-    """The share of the drift budget that is used: drift is per token, and a word is about 1.4 tokens."""
+    headroom: float = 0.62
+    """The share of the drift budget that is used. A word is about 1.3 tokens, and other text drifts a quarter more
+    than the guard's, which helped to set the prices."""
     knowledge_margin: float = 0.09
 
-    @property
-    def first_aims(self) -> dict[str, float]:
-        """By a block's role."""
-        return {"stereotype": self.stereotype_aim, "knowledge": self.knowledge_aim, "borrowed": self.borrowed_aim}
+    def first_aim(self, role: str, knowledge_format: str) -> float:
+        knowledge_aim = self.answer_aim if knowledge_format == "answered" else self.knowledge_aim
+        return {"stereotype": self.stereotype_aim, "knowledge": knowledge_aim, "borrowed": self.borrowed_aim}.get(
+            role, 0
+        )
 
     def allowance(self, budget: float) -> float:
         """The drift that an edit may cause, in nats per token."""
@@ -65,6 +69,7 @@ ZEROS_ONLY = Settings(
     least_penalty=0.2,
     stereotype_aim=0.0,
     knowledge_aim=0.11,
+    answer_aim=0.07,
     borrowed_aim=0.0,
     slope_aim=0.0,
 )
