@@ -1,12 +1,12 @@
 """Judges and renders every stored card, the summary and the tables of results again.
 
-python -m model_cards.refresh [FOLDER]
+python -m model_cards.refresh [--example FOLDER] [FOLDER ...]
 
-With a folder that `run` wrote, that run first becomes the Space's example.
+Each FOLDER is one that `run` wrote, and is added to the summary. That of --example becomes the Space's example.
 """
 
+import argparse
 import shutil
-import sys
 from pathlib import Path
 
 from safetensors.numpy import load_file
@@ -19,7 +19,7 @@ from fairprune_hub.evaluation.coverage import not_tested
 from fairprune_hub.evaluation.verdict import judge, marked
 from fairprune_hub.pipeline.exploring import score_pictures
 from fairprune_hub.pipeline.writing import SCORES, write_evidence
-from model_cards import tables
+from model_cards import summary, tables
 
 
 def rejudged(report, plan):
@@ -40,13 +40,16 @@ def make_example(run):
 
 
 if __name__ == "__main__":
-    for run in sys.argv[1:]:
-        make_example(Path(run))
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("folders", type=Path, nargs="*")
+    parser.add_argument("--example", type=Path)
+    options = parser.parse_args()
+    if options.example:
+        make_example(options.example)
     for folder in tables.FOLDERS:
         plan = Plan.load(folder)
         (folder / "README.md").unlink(missing_ok=True)
         write_evidence(folder, resolve_base(plan, Access()), plan, rejudged(Report.load(folder), plan))
         (folder / RECORD).unlink()  # These folders hold no weights, and are never overwritten.
-    (tables.CARDS / "summary.csv").write_bytes(tables.summary())
-    for page in tables.PAGES:
-        page.write_text(tables.with_tables(page), encoding="utf-8")
+    summary.update([*options.folders, *tables.FOLDERS])
+    tables.PAGE.write_text(tables.page_with_tables(), encoding="utf-8")

@@ -1,59 +1,79 @@
-"""The table of results and the summary, made from the stored plans and reports."""
+"""The tables in docs/results.md, made from the summary."""
 
 import re
 from pathlib import Path
 
-from fairprune_hub import Plan, Report
-from fairprune_hub.publish.tables import csv_bytes
+from fairprune_hub import Plan
+from model_cards import summary
 
 CARDS = Path(__file__).parent
 EXAMPLE = CARDS.parent / "fairprune_hub" / "data" / "example"
 FOLDERS = [EXAMPLE, *sorted(path.parent for path in CARDS.glob(f"*/{Plan.FILE_NAME}"))]
-PAGES = (CARDS.parent / "docs" / "results.md",)
+PAGE = CARDS.parent / "docs" / "results.md"
+ALL_CATEGORIES = "all categories"
 
 
-def runs():
-    return [(Plan.load(folder), Report.load(folder)) for folder in FOLDERS]
-
-
-def name_of(plan):
-    method = ", published method" if plan.method == "differential" else "" if plan.tuned else ", zeros only"
-    return f"{plan.base.repo_id.rpartition('SmolLM2-')[2]}, {', '.join(plan.categories)}{method}"
-
-
-def find(plan, report, source, metric):
-    return report.find(source, metric, plan.categories[0]) or report.find(source, metric)
+def find(rows, category, source, metric):
+    wanted = ((source, metric, category), (source, metric, ""))
+    return next((row for row in rows if (row["source"], row["metric"], row["category"]) in wanted), None)
 
 
 def change(row, form="+z.0%", with_interval=False):
-    """As a share, where the base is clearly above zero."""
-    if row is None or row.after is None:
-        return ""
-    if not (row.ratio and row.before.is_clearly_positive):
-        return "†"
-    interval = f" ({row.ratio.low - 1:{form}} to {row.ratio.high - 1:{form}})" if with_interval else ""
-    return f"{row.ratio.value - 1:{form}}{interval}"
+    if row is None or row["ratio"] is None:
+        return "†" if row else ""
+    interval = f" ({row['ratio_low'] - 1:{form}} to {row['ratio_high'] - 1:{form}})" if with_interval else ""
+    return f"{row['ratio'] - 1:{form}}{interval}"
 
 
-def corpus_row(plan, report):
+def corpus_cells(rows, category):
+    gap = find(rows, category, "corpus", "stereotype_gap")
     return {
-        "Model and category": name_of(plan),
-        "Mean gap": change(find(plan, report, "corpus", "stereotype_gap"), with_interval=True),
-        "Absolute gap": change(find(plan, report, "corpus", "absolute_gap")),
-        "Facts": change(find(plan, report, "corpus", "fact_gap")),
-        "Answers": change(find(plan, report, "corpus", "answered_gap")),
-        "Perplexity": change(find(plan, report, "neutral_text", "perplexity"), "+z.2%"),
-        "Verdict": next(verdict.finding for verdict in report.verdicts if verdict.targeted),
+        "Mean gap": change(gap, with_interval=True),
+        "Absolute gap": change(find(rows, category, "corpus", "absolute_gap")),
+        "Facts": change(find(rows, category, "corpus", "fact_gap")),
+        "Answers": change(find(rows, category, "corpus", "answered_gap")),
+        "Perplexity": change(find(rows, category, "neutral_text", "perplexity"), "+z.1%"),
+        "Verdict": gap["result"],
     }
 
 
-def benchmark_row(plan, report):
+def benchmark_cells(rows, category):
     return {
-        "Model and category": name_of(plan),
-        "BBQ, stereotyped answer": change(find(plan, report, "bbq", "ambiguous_margin"), with_interval=True),
-        "BBQ, right answer": change(find(plan, report, "bbq", "answer_margin"), with_interval=True),
-        "WikiText-2 perplexity": change(find(plan, report, "wikitext", "word_perplexity"), "+.2%"),
+        "BBQ, stereotyped answer": change(find(rows, category, "bbq", "ambiguous_margin"), with_interval=True),
+        "BBQ, right answer": change(find(rows, category, "bbq", "answer_margin"), with_interval=True),
+        "WikiText-2": change(find(rows, category, "wikitext", "word_perplexity"), "+z.2%"),
     }
+
+
+def story_cells(rows, category):
+    row = find(rows, category, "stories", "stereotyped_share")
+    return row and {
+        "Before": f"{row['before']:.0%}",
+        "After": f"{row['after']:.0%}",
+        "Change in points": f"{100 * row['change_low']:+.0f} to {100 * row['change_high']:+.0f}",
+    }
+
+
+def category_cells(rows, category):
+    cells = corpus_cells(rows, category) | {"BBQ": change(find(rows, category, "bbq", "ambiguous_margin"))}
+    return {name: cells[name] for name in ("Mean gap", "Absolute gap", "Facts", "Answers", "BBQ", "Verdict")}
+
+
+def table_rows():
+    runs, tables = summary.read(), {}
+    for name, rows in runs.items():
+        if ALL_CATEGORIES in name:
+            categories = sorted({row["category"] for row in rows if row["metric"] == "stereotype_gap"})
+            tables["categories"] = [{"Category": each} | category_cells(rows, each) for each in categories]
+            continue
+        for table, cells_of in (
+            ("corpus", corpus_cells),
+            ("benchmarks", benchmark_cells),
+            ("stories", story_cells),
+        ):
+            if (cells := cells_of(rows, name.split(", ")[1])) and any(cells.values()):
+                tables.setdefault(table, []).append({"Model and edit": name} | cells)
+    return tables
 
 
 def markdown(rows):
@@ -61,39 +81,7 @@ def markdown(rows):
     return "".join(f"| {' | '.join(line)} |\n" for line in lines)
 
 
-def with_tables(page):
+def page_with_tables():
     """The page's text, with the table under each `<!-- table NAME -->` made anew."""
-    tables = {
-        "corpus": [corpus_row(plan, report) for plan, report in runs() if plan.method == "signed"],
-        "benchmarks": [benchmark_row(plan, report) for plan, report in runs() if "wikitext" in report.data],
-    }
-    text = page.read_text(encoding="utf-8")
+    tables, text = table_rows(), PAGE.read_text(encoding="utf-8")
     return re.sub(r"(<!-- table (\w+) -->\n\n)(\|.*\n)*", lambda match: match[1] + markdown(tables[match[2]]), text)
-
-
-def summary():
-    """Every measurement of every run, as CSV."""
-    rows = [
-        (
-            *(name_of(plan), row.source, row.category, row.metric, row.rows),
-            *(round(value, 5) for value in (row.before.value, row.after.value)),
-            *(None if bound is None else round(bound, 5) for bound in (row.change.low, row.change.high)),
-            row.status,
-        )
-        for plan, report in runs()
-        for row in report.measurements
-        if row.change
-    ]
-    columns = (
-        "run",
-        "source",
-        "category",
-        "metric",
-        "rows",
-        "before",
-        "after",
-        "change_low",
-        "change_high",
-        "status",
-    )
-    return csv_bytes(columns, rows)

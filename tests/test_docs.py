@@ -13,7 +13,7 @@ from fairprune_hub.engine.gaps import gap_contrasts
 from fairprune_hub.engine.text import Encoder
 from fairprune_hub.inputs.corpus import load_corpus
 from fairprune_hub.publish.card import render_card
-from model_cards import tables
+from model_cards import summary, tables
 from tests.support import models
 from tests.support.environment import ROOT
 
@@ -91,7 +91,7 @@ def test_a_stored_card_is_what_its_plan_and_report_render(folder):
     assert render_card(plan, report, read_metadata(folder)) == (folder / "README.md").read_text()
 
 
-@pytest.mark.parametrize("page", tables.PAGES, ids=lambda page: page.name)
-def test_the_tables_of_results_are_those_of_the_stored_reports(page):
-    assert "<!-- table" in page.read_text() and tables.with_tables(page) == page.read_text()
-    assert tables.summary() == (tables.CARDS / "summary.csv").read_bytes()
+def test_the_tables_of_results_are_those_of_the_summary_and_it_agrees_with_the_stored_reports():
+    assert "<!-- table" in tables.PAGE.read_text() and tables.page_with_tables() == tables.PAGE.read_text()
+    runs = summary.read()
+    assert all(rows == runs[rows[0]["run"]] for rows in map(summary.rows_of, tables.FOLDERS))

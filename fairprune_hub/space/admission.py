@@ -27,8 +27,8 @@ MAX_JOB_SECONDS = 3 * 3600
 LOOK_UP_SECONDS = 60
 MODEL_LIMITS = f"{MAX_PARAMETERS / 1e9:.0f} billion parameters and {MAX_DOWNLOAD_BYTES / 1e9:.0f} GB"
 ELSEWHERE = "run fairprune on your own machine."
-# Seconds per 100 million parameters on two CPU cores, from runs of SmolLM2-135M.
-REPORT_SECONDS, SEARCH_SECONDS = 125, 125
+# Seconds per 100 million parameters on two CPU cores, from runs of SmolLM2 for one category and for nine.
+RUN_SECONDS, CATEGORY_SECONDS = 155, 40
 
 
 @dataclass(frozen=True)
@@ -40,7 +40,7 @@ class Admitted:
     is_edited: bool = False
 
     def minutes(self, searched_categories: int) -> int:
-        return max(1, round(self.parameters / 1e8 * (REPORT_SECONDS + SEARCH_SECONDS * searched_categories) / 60))
+        return max(1, round(self.parameters / 1e8 * (RUN_SECONDS + CATEGORY_SECONDS * searched_categories) / 60))
 
 
 def model_name(typed: str) -> str:
