@@ -128,7 +128,8 @@ class Search:
         """The column of a removed neuron that by itself takes the drift far from its prediction."""
         # The allowance has shrunk as far as earlier rounds showed all prices to be too low.
         nats_per_price = self.allowance * max(1.0, FIRST_ALLOWANCE / correction.allowance)
-        if trial.drift <= 2 * nats_per_price * trial.proposal.spent + 0.1 * self.allowance:
+        # A small overrun is met by spending less, which keeps the neuron for a factor.
+        if trial.drift <= 2 * max(nats_per_price * trial.proposal.spent, self.allowance):
             return None
         removed = self.numbers[trial.proposal.removed].tolist()
         number, drift = self.guard.worst_neuron(removed)
