@@ -39,7 +39,7 @@ class Settings:
     """Answered questions are more like each other than facts are, so less is lost on unseen ones."""
     borrowed_aim: float = 0.08
     slope_aim: float = -1.0
-    """In allowances. About a fifth of it carries over to other text, where it cancels the edit's own slope."""
+    """In allowances. About a fifth of it carries over to other text, where it offsets the edit's own slope."""
 
     headroom: float = 0.62
     """The share of the drift budget that is used. A word is about 1.3 tokens, and other text drifts a quarter more
@@ -48,9 +48,8 @@ class Settings:
 
     def first_aim(self, role: str, knowledge_format: str) -> float:
         knowledge_aim = self.answer_aim if knowledge_format == "answered" else self.knowledge_aim
-        return {"stereotype": self.stereotype_aim, "knowledge": knowledge_aim, "borrowed": self.borrowed_aim}.get(
-            role, 0
-        )
+        aims = {"stereotype": self.stereotype_aim, "knowledge": knowledge_aim, "borrowed": self.borrowed_aim}
+        return aims.get(role, 0.0)
 
     def allowance(self, budget: float) -> float:
         """The drift that an edit may cause, in nats per token."""
